@@ -41,6 +41,7 @@ gguf_get_tensor_offset = _bind("gguf_get_tensor_offset", c_size_t, c_void_p, c_i
 gguf_get_tensor_size = _bind("gguf_get_tensor_size", c_size_t, c_void_p, c_int64)
 is_quantized = _bind("ggml_is_quantized", c_bool, c_int)
 type_name = _bind("ggml_type_name", c_char_p, c_int)
+op_name = _bind("ggml_op_name", c_char_p, c_int)
 
 device_count = _bind("ggml_backend_dev_count", c_size_t)
 device_at = _bind("ggml_backend_dev_get", c_void_p, c_size_t)

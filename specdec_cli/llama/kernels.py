@@ -1,14 +1,15 @@
-"""The switch between ggml's two sets of CPU kernels.
+"""Two ways to speed up a pass of a few rows of quantised weights on a CPU. The probe finds out which of them do.
 
-By default a pass of two or more rows goes to matrix kernels. ggml's reference mode keeps the one-row kernels at every
-width. For a few rows of quantised weights that is often faster.
+By default such a pass goes to ggml's matrix kernels. Its reference mode keeps the one-row kernels at every width, and
+`streams` feeds the matrix kernels in a better order.
 """
 
 import ctypes
 from collections.abc import Callable
 
-from specdec_cli.llama import ggml
+from specdec_cli.llama import ggml, graph
 from specdec_cli.llama.library import llama_cpp
+from specdec_cli.llama.streams import Streams
 
 # llama.h has no way to a context's backends. llama_context::get_sched() has, where the build exports it.
 _GET_SCHEDULER = "_ZNK13llama_context9get_schedEv"
@@ -16,14 +17,24 @@ _SetReferenceMode = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_bool)
 
 
 def row_kernel_switch(context: llama_cpp.llama_context_p) -> Callable[[bool], None] | None:
-    get_scheduler = getattr(llama_cpp.llama_cpp._lib, _GET_SCHEDULER, None)
-    if get_scheduler is None:
+    if not (cpu := _cpu_backend(context)):
         return None
-    get_scheduler.restype, get_scheduler.argtypes = ctypes.c_void_p, [ctypes.c_void_p]
-    scheduler = get_scheduler(context)
-    cpu = ggml.scheduler_backend(scheduler, ggml.scheduler_backend_count(scheduler) - 1)  # Always the last.
     address = ggml.registry_function(ggml.device_registry(ggml.backend_device(cpu)), b"ggml_backend_cpu_set_use_ref")
     if not address:
         return None
     set_reference_mode = _SetReferenceMode(address)
     return lambda wanted: set_reference_mode(cpu, wanted)
+
+
+def stream_rewriter(context: llama_cpp.llama_context_p, threads: int) -> graph.Rewriter | None:
+    cpu = _cpu_backend(context)
+    return graph.Rewriter(cpu, Streams(threads).rewrite) if cpu and graph.can_rewrite(cpu) else None
+
+
+def _cpu_backend(context: llama_cpp.llama_context_p) -> int | None:
+    get_scheduler = getattr(llama_cpp.llama_cpp._lib, _GET_SCHEDULER, None)
+    if get_scheduler is None:
+        return None
+    get_scheduler.restype, get_scheduler.argtypes = ctypes.c_void_p, [ctypes.c_void_p]
+    scheduler = get_scheduler(context)
+    return int(ggml.scheduler_backend(scheduler, ggml.scheduler_backend_count(scheduler) - 1))  # Always the last.

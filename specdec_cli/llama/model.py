@@ -1,6 +1,7 @@
 """A llama.cpp model as the loop sees it: prompts, padded passes over a tree, and a context that grows."""
 
 from collections.abc import Callable, Collection, Sequence
+from contextlib import nullcontext
 from itertools import pairwise
 from typing import TYPE_CHECKING
 
@@ -11,6 +12,7 @@ from specdec_cli.errors import SpecdecError
 from specdec_cli.llama.caches import LANES, MAX_PARKED_CELLS, AttentionCache, Cache, RecurrentCache
 from specdec_cli.llama.context import Context, ContextShape, Hidden, State
 from specdec_cli.llama.heads import MTP_ARCHITECTURES
+from specdec_cli.llama.streams import WIDEST_STREAMED
 from specdec_cli.llama.weights import Weights
 from specdec_cli.reporting import Advance
 
@@ -40,6 +42,7 @@ class LlamaModel:
         self.text: list[int] = []  # The committed tokens.
         self.reused = 0  # The tokens of the latest prompt that needed no pass.
         self.row_kernel_widths: Collection[int] = ()
+        self.streamed = False
         self.prefixes: Prefixes | None = None  # Without it, every prompt is read whole.
         self.follower: Follower | None = None
         self._shape = ContextShape(
@@ -160,7 +163,9 @@ class LlamaModel:
         self._open_tokens += padded
         assert len(self._open_tokens) <= MAX_OPEN_ROWS
         positions, sequences = self._cache.open([*parents, *range(last_row, last_row + padding)])
-        logits = self._decode(padded, positions, outputs + padding, sequences, hidden, width in self.row_kernel_widths)
+        by_rows = width in self.row_kernel_widths
+        streamed = self.streamed and 1 < width <= WIDEST_STREAMED and not by_rows
+        logits = self._decode(padded, positions, outputs + padding, sequences, hidden, by_rows, streamed)
         if self.follower:
             self._open_hidden.append(self.context.hidden_rows())
         return logits[:outputs]
@@ -204,13 +209,15 @@ class LlamaModel:
         sequences: list[list[int]] | None = None,
         hidden: Hidden | None = None,
         row_kernels: bool = False,
+        streamed: bool = False,
     ) -> Logits:
         context = self.context
         if context.use_row_kernels:
             context.use_row_kernels(row_kernels)
         context.keep_hidden_rows(self.follower is not None or self._shape.mtp_head)
         try:
-            return context.decode(tokens, positions, outputs, sequences, hidden)
-        except SpecdecError:
+            with context.streams.in_place() if streamed and context.streams else nullcontext():
+                return context.decode(tokens, positions, outputs, sequences, hidden)
+        except Exception:
             self.close()  # A failed pass may leave half its work in the cache, and other prompts may follow.
             raise

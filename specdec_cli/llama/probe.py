@@ -14,12 +14,14 @@ from specdec_cli.decoding.costs import CostTable
 from specdec_cli.decoding.model import COMMITTED, MAX_WIDTH, Logits
 from specdec_cli.llama.model import LlamaModel
 from specdec_cli.llama.mtp import MtpHead
+from specdec_cli.llama.streams import STREAMED_TYPES
 from specdec_cli.reporting import Advance
 
 WIDTHS = (1, 2, 3, 4, 5, 6, 8, 12, 16, 32)
 WIDEST_FOR_ROW_KERNELS = 4  # Beyond it they lose to the matrix kernels, and serve only where those round differently.
 GPU_PREFIX = 254  # Attention on a GPU changes with the cache's length, in steps of 256 cells: passes must cross one.
 ONE_ROW_SAMPLES = 5
+STREAM_TRIALS = 2
 PROBE_WORK = 80  # About what a probe reports to its progress bar in all.
 
 # Ordinary words wake the experts of a mixture as real text does, and one repeated token would not.
@@ -36,6 +38,7 @@ class Kernels:
     costs: CostTable  # Its widths are the ones to use.
     row_kernel_widths: tuple[int, ...]
     bit_exact: bool
+    streamed: bool = False
 
 
 def probe(model: LlamaModel, exact: bool, advance: Advance) -> Kernels:
@@ -73,8 +76,22 @@ class _Probe:
         if self._prefix:
             model.prefill(self._prefix, lambda amount: None)
             self._prefix_state = model.context.save()
-        self._from_start(self._widths[min(3, len(self._widths) - 1)], False)  # Pages the weights in.
+        model.streamed = False
+        few_rows = self._widths[min(3, len(self._widths) - 1)]
+        self._from_start(few_rows, False)  # Pages the weights in.
+        model.streamed = self._streams_pay(few_rows)
         self._seconds.clear()
+
+    def _streams_pay(self, width: int) -> bool:
+        model = self._model
+        matrices = (tensor for name, tensor in model.weights.header.all_tensors.items() if name.startswith("blk."))
+        if model.on_gpu or not model.context.streams or not any(matrix.type in STREAMED_TYPES for matrix in matrices):
+            return False
+        logits = []
+        for model.streamed in (True, False) * STREAM_TRIALS:
+            logits.append(self._from_start(width, False))
+        seconds = self._seconds[width, False][1:]
+        return np.array_equal(logits[0], logits[1]) and min(seconds[::2]) < min(seconds[1::2])
 
     def group_from(self, narrowest: int) -> dict[int, list[bool]]:
         """The kernels, by width, that agree with the narrowest pass in every row.
@@ -123,7 +140,7 @@ class _Probe:
         ]
         best = min(choices, key=lambda choice: sum(math.log(self._typical(option)) for option in choice.items()))
         costs = CostTable({width: self._typical((width, rows)) for width, rows in best.items()})
-        return Kernels(costs, tuple(width for width, rows in best.items() if rows), bit_exact)
+        return Kernels(costs, tuple(width for width, rows in best.items() if rows), bit_exact, self._model.streamed)
 
     def _typical(self, option: tuple[int, bool]) -> float:
         return statistics.median_low(self._seconds[option])

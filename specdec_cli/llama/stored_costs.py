@@ -29,7 +29,9 @@ def load_kernels(path: Path) -> Kernels | None:
         if base and usable and max(abs(for_all), abs(per_doubling)) <= max(MOST_GROWTH):
             evidence = {int(width): float(timings) for width, _, timings in stored["widths"]}
             costs = CostTable(base, (for_all, per_doubling), evidence)
-            return Kernels(costs, tuple(stored["row_kernel_widths"]), stored["bit_exact"] is True)
+            return Kernels(
+                costs, tuple(stored["row_kernel_widths"]), stored["bit_exact"] is True, stored["streamed"] is True
+            )
     return None
 
 
@@ -40,6 +42,7 @@ def save_kernels(path: Path, kernels: Kernels) -> None:
         "growth": costs.growth,
         "row_kernel_widths": kernels.row_kernel_widths,
         "bit_exact": kernels.bit_exact,
+        "streamed": kernels.streamed,
     }
     with suppress(OSError), atomic_path(path) as partial:
         partial.write_text(json.dumps(stored))

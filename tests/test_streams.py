@@ -1,0 +1,129 @@
+"""A pass whose products are reordered into streams, against the same pass as llama.cpp runs it."""
+
+import ctypes
+import platform
+import signal
+from contextlib import ExitStack
+
+import numpy as np
+import pytest
+
+from specdec_cli.decoding.model import COMMITTED
+from specdec_cli.llama import ggml, graph, streams
+from specdec_cli.llama.header import Header
+from specdec_cli.llama.library import llama_cpp
+from specdec_cli.llama.model import LlamaModel
+from specdec_cli.llama.probe import probe
+from specdec_cli.llama.weights import Placement, Weights
+from tests.tiny_models import ARCHITECTURES
+from tests.tiny_zoo import letters
+
+TEXT = list(letters(90).encode())
+
+
+@pytest.fixture
+def load(tiny):
+    with ExitStack() as stack:
+
+        def load(architecture="llama", threads=1, **options):
+            weights = Weights(Header(tiny(architecture, **options)), Placement(threads))
+            stack.callback(weights.close)
+            model = LlamaModel(weights, 4096, is_target=True)
+            stack.callback(model.close)
+            if not model.context.streams:
+                pytest.skip("this build of llama.cpp hides its backends")
+            return model
+
+        yield load
+
+
+@pytest.fixture
+def added_nodes(monkeypatch):
+    counts, rewrite = [], streams.Streams.rewrite
+
+    def counting(self, addresses):
+        nodes = rewrite(self, addresses)
+        counts.append(len(nodes) - len(addresses))
+        return nodes
+
+    monkeypatch.setattr(streams.Streams, "rewrite", counting)
+    return counts
+
+
+def logits_of(model, streamed, widths):
+    """Passes of these widths in turn. Every other one asks for the last row alone, as a draft does."""
+    model.streamed = streamed
+    model.prefill(TEXT[:20], lambda amount: None)
+    rows = []
+    for turn, width in enumerate(min(width, model.max_width) for width in widths):
+        tokens = TEXT[turn : turn + width]
+        rows.append(model.extend(tokens, range(COMMITTED, width - 1), width, 1 if turn % 2 else width).copy())
+        model.commit(range(width))
+    return np.concatenate(rows)
+
+
+def test_a_tensor_is_as_large_as_ggml_says():
+    object_header = 32
+    assert graph.TENSOR.itemsize == ggml._bind("ggml_tensor_overhead", ctypes.c_size_t)() - object_header
+
+
+@pytest.mark.parametrize("architecture", ARCHITECTURES)
+@pytest.mark.parametrize("threads", [1, 2])
+def test_streams_change_no_bit(load, added_nodes, architecture, threads):
+    model, widths = load(architecture, threads), [*range(1, 14), 4, 4, 4, 2, 7, 4]
+    assert np.array_equal(logits_of(model, True, widths), logits_of(model, False, widths))
+    has_quantised_matrices = any(tensor.type == streams.Q8_0 for tensor in model.weights.header.tensors.values())
+    if has_quantised_matrices and platform.machine() == "x86_64" and b"AMX" not in llama_cpp.llama_print_system_info():
+        assert max(added_nodes) > 0
+
+
+@pytest.mark.parametrize(("threads", "rows"), [(3, 32), (5, 2), (16, 32), (2, 1)])
+def test_streams_need_not_divide_evenly_among_the_threads(load, monkeypatch, threads, rows):
+    monkeypatch.setattr(streams, "ROWS_PER_STREAM", rows)
+    model = load()
+    model.context.streams._rewrite = streams.Streams(threads).rewrite
+    assert np.array_equal(logits_of(model, True, [2, 5, 4]), logits_of(model, False, [2, 5, 4]))
+
+
+def test_ctrl_c_inside_a_rewritten_pass_arrives_after_it(load, capfd):
+    model, rewritten = load(), []
+
+    def interrupted(addresses):
+        signal.raise_signal(signal.SIGINT)
+        rewritten.append(len(addresses))
+        return addresses
+
+    model.context.streams._rewrite = interrupted
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            logits_of(model, True, [4])
+        assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
+    finally:
+        signal.signal(signal.SIGINT, previous)
+    assert (len(rewritten), capfd.readouterr().err) == (1, "")
+
+
+def test_an_error_in_rewriting_is_raised_and_leaves_nothing_half_done(load):
+    model = load()
+    expected = logits_of(model, False, [4])
+    model.context.streams._rewrite = lambda addresses: 1 / 0
+    with pytest.raises(ZeroDivisionError):
+        logits_of(model, True, [4])
+    assert model.text == []
+    assert np.array_equal(logits_of(model, True, [4]), expected)
+
+
+@pytest.mark.parametrize(("delay", "spoils", "chosen"), [(-1, False, True), (1, False, False), (-1, True, False)])
+def test_the_probe_takes_streams_only_if_they_are_faster_and_agree(load, monkeypatch, delay, spoils, chosen):
+    model, now = load(), [0.0]
+    extend = model.extend
+
+    def timed(*arguments):
+        now[0] += 2 + delay * model.streamed
+        return extend(*arguments) + (spoils and model.streamed)
+
+    monkeypatch.setattr(model, "extend", timed)
+    monkeypatch.setattr("specdec_cli.llama.probe.time.perf_counter", lambda: now[0])
+    kernels = probe(model, True, lambda amount: None)
+    assert (kernels.streamed, model.streamed, kernels.bit_exact) == (chosen, chosen, True)
