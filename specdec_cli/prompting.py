@@ -18,7 +18,7 @@ from specdec_cli.llama.weights import Weights
 from specdec_cli.request import Grammar, Request
 from specdec_cli.settings import PARSERS, Settings
 
-# Each sampler setting, with its name among a GGUF's recommended ones, if it can be one.
+# The sampler settings that a GGUF can recommend, with their names there.
 _RECOMMENDED = {
     "temp": "temp",
     "top_k": "top_k",
@@ -26,9 +26,8 @@ _RECOMMENDED = {
     "min_p": "min_p",
     "repeat_penalty": "penalty_repeat",
     "repeat_last_n": "penalty_last_n",
-    "presence_penalty": None,
-    "frequency_penalty": None,
 }
+SAMPLER_SETTINGS = (*_RECOMMENDED, "presence_penalty", "frequency_penalty")
 
 
 class PromptTooLong(SpecdecError):
@@ -91,8 +90,7 @@ class Prompter:
         for key, name in _RECOMMENDED.items():
             with suppress(ValueError):  # Absent, or out of range.
                 values[key] = PARSERS[key](self._weights.header.metadata.get(f"general.sampling.{name}"))
-            if getattr(settings, key) is not None:
-                values[key] = getattr(settings, key)
+        values |= {key: value for key in SAMPLER_SETTINGS if (value := getattr(settings, key)) is not None}
         seed = secrets.randbits(32) if settings.seed is None else settings.seed
         return Sampler(**values, seed=seed, suppressed=self._weights.vocabulary.suppressed)
 

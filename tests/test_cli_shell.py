@@ -87,6 +87,15 @@ def test_a_listing_that_nobody_reads_is_no_failure():
         assert (process.wait(PATIENCE_SECONDS), process.stderr.read()) == (0, b"")
 
 
+@pytest.mark.parametrize("flags", [(), ("--json",)])
+def test_a_report_that_nobody_reads_is_no_failure_and_the_profile_is_still_saved(models, tmp_path, flags):
+    _, target, _, draft = models.pair[:4]
+    with child("pair", target, draft, "-q", "--save", tmp_path / "saved.yaml", *flags) as process:
+        process.stdout.close()
+        assert (process.wait(PATIENCE_SECONDS), process.stderr.read()) == (0, b"")
+    assert (tmp_path / "saved.yaml").exists()
+
+
 @pytest.mark.skipif(not Path("/dev/full").exists(), reason="needs /dev/full")
 @pytest.mark.parametrize("listing", [False, True])
 def test_a_full_disk_is_a_failure(models, listing):

@@ -30,6 +30,7 @@ def load(tiny):
             stack.callback(weights.close)
             model = LlamaModel(weights, 4096, is_target=True)
             stack.callback(model.close)
+            model.reserve(1000)  # Or the prompt would replace the context, and what a test has patched in it.
             if not model.context.streams:
                 pytest.skip("this build of llama.cpp hides its backends")
             return model

@@ -24,10 +24,10 @@ from specdec_cli.bench.runs import EngineRunner, Job, Run
 from specdec_cli.errors import SpecdecError
 from specdec_cli.llama.loaded import LoadedModel
 from specdec_cli.llama.mtp import MtpHead
+from specdec_cli.prompting import SAMPLER_SETTINGS
 
 LOOPBACK = "127.0.0.1"
 _PR_SET_PDEATHSIG = 1
-_SAMPLER_KEYS = ("top_k", "top_p", "min_p", "repeat_penalty", "repeat_last_n", "presence_penalty", "frequency_penalty")
 
 
 class Course(NamedTuple):
@@ -51,7 +51,7 @@ class Peer:
         baseline = self._course.baseline
         request, prompter = baseline.request(job), baseline.engine.prompter
         sampler = prompter.sampler(request.settings)
-        body = {key: getattr(sampler, key) for key in _SAMPLER_KEYS} | {
+        body = {key: getattr(sampler, key) for key in SAMPLER_SETTINGS if key != "temp"} | {
             "prompt": prompter.prompt(request).tokens,
             "n_predict": job.max_tokens,
             "temperature": sampler.temp,

@@ -8,7 +8,7 @@ import io
 import os
 import sys
 import threading
-from typing import Annotated, Any, NoReturn, TextIO
+from typing import Annotated, Any, NoReturn
 
 import typer
 from typer.core import TyperGroup
@@ -17,7 +17,7 @@ from specdec_cli import __version__
 from specdec_cli.cli import batch, bench, cache, chat, check, generate, pair, profiles
 from specdec_cli.cli.options import SectionedCommand
 from specdec_cli.errors import SpecdecError
-from specdec_cli.ui.console import print_error
+from specdec_cli.ui.console import discard, print_error
 
 INTERRUPTED = 130
 
@@ -28,8 +28,8 @@ class _Commands(TyperGroup):
             result = super().invoke(ctx)
             sys.stdout.flush()  # As Python exits, a failure could no longer be reported.
         except BrokenPipeError:  # The reader has all that it wants. Left to typer, this would be a failure.
-            _discard(sys.stdout)
-            _discard(sys.stderr)
+            discard(sys.stdout)
+            discard(sys.stderr)
             raise typer.Exit from None
         return result
 
@@ -74,7 +74,7 @@ def main() -> None:
     except MemoryError:
         _fail("Out of memory. Lower -c, or use a smaller model or quant.")
     except OSError as error:
-        _discard(sys.stdout)
+        discard(sys.stdout)
         _fail(f"Cannot use {error.filename or 'the output'}: {error.strerror}. Check its free space and permissions.")
     except KeyboardInterrupt:
         sys.exit(INTERRUPTED)
@@ -84,7 +84,7 @@ def _fail(message: str, status: int = 1) -> NoReturn:
     try:
         print_error(message)
     except OSError:  # The status must still tell.
-        _discard(sys.stderr)
+        discard(sys.stderr)
     sys.exit(status)
 
 
@@ -94,11 +94,6 @@ def _prepare_streams() -> None:
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(encoding="utf-8", errors="backslashreplace", newline="")
-
-
-def _discard(stream: TextIO) -> None:
-    """Python would try the unwritten rest again as it exits, and complain."""
-    os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
 
 
 def _repeat_lost_interrupt(unraisable: "sys.UnraisableHookArgs") -> None:

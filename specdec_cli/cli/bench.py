@@ -52,6 +52,7 @@ def bench(
     from specdec_cli.bench.arms import Choices, chosen_arms
     from specdec_cli.bench.command import generate_command
     from specdec_cli.bench.suite import BUILT_IN, read_suite
+    from specdec_cli.ui.console import reader_may_leave
     from specdec_cli.ui.progress import TerminalReporter
 
     if as_json and as_markdown:
@@ -87,12 +88,13 @@ def bench(
         reporter.notice(f"Measuring for up to {seconds:g} s. Keep the machine idle; Ctrl-C reports what has finished.")
         outcome = Race(engine, plan, reporter).run()
         report = make_report(engine, plan, outcome, command_for)
-    if as_json:
-        print_json(report)
-    elif as_markdown:
-        print(document.markdown(bench_blocks(report)), flush=True)
-    else:
-        document.show(bench_blocks(report))
+    with reader_may_leave():
+        if as_json:
+            print_json(report)
+        elif as_markdown:
+            print(document.markdown(bench_blocks(report)), flush=True)
+        else:
+            document.show(bench_blocks(report))
     if outcome.ended_by == "interrupt":
         raise KeyboardInterrupt
     if outcome.error:

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
+from specdec_cli import interrupts
 from specdec_cli.cli import options
 from specdec_cli.cli.jobs import read_settings
 from specdec_cli.errors import SpecdecError, UsageError
@@ -97,14 +98,11 @@ def _answer(engine: "Engine", request: "Request", reporter: "TerminalReporter", 
 @contextmanager
 def _deferred_interrupt() -> Iterator[Callable[[], None]]:
     """Ctrl-C takes effect only where the yielded function is called, between passes, so the caches stay usable."""
-    interrupts: list[int] = []
+    arrived: list[int] = []
 
     def check() -> None:
-        if interrupts:
+        if arrived:
             raise KeyboardInterrupt
 
-    previous = signal.signal(signal.SIGINT, lambda number, frame: interrupts.append(number))
-    try:
+    with interrupts.noting([signal.SIGINT], arrived):
         yield check
-    finally:
-        signal.signal(signal.SIGINT, previous)

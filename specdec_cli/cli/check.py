@@ -16,6 +16,7 @@ def check(flags: dict[str, Any], as_json: options.Json = False, quiet: options.Q
     from specdec_cli.engine import Engine, target_role
     from specdec_cli.ui import document
     from specdec_cli.ui.bench_report import cost_chart
+    from specdec_cli.ui.console import reader_may_leave
     from specdec_cli.ui.progress import TerminalReporter
 
     reporter = TerminalReporter(quiet)
@@ -29,12 +30,13 @@ def check(flags: dict[str, Any], as_json: options.Json = False, quiet: options.Q
         weights, kernels = engine.lineup.target.weights, engine.lineup.target.kernels(target_role(settings))
         report: dict[str, Any] = {"model": weights.header.path.name, "architecture": weights.header.architecture}
         report |= {"device": weights.device, "bit_exact": kernels.bit_exact, **cost_curve(kernels.costs.base)}
-    if as_json:
-        print_json(report | {"checks": [finding._asdict() for finding in findings]})
-    else:
-        exactness = "bit-exact" if kernels.bit_exact else "not bit-exact: no two pass widths round alike"
-        lines = [f"{report['model']} ({report['architecture']}) on {report['device']}, {exactness}."]
-        lines += [f"{'ok    ' if passed else 'FAILED'} {name}: {detail}." for name, passed, detail in findings]
-        document.show([*map(document.Line, lines), cost_chart(report)])
+    with reader_may_leave():
+        if as_json:
+            print_json(report | {"checks": [finding._asdict() for finding in findings]})
+        else:
+            exactness = "bit-exact" if kernels.bit_exact else "not bit-exact: no two pass widths round alike"
+            lines = [f"{report['model']} ({report['architecture']}) on {report['device']}, {exactness}."]
+            lines += [f"{'ok    ' if passed else 'FAILED'} {name}: {detail}." for name, passed, detail in findings]
+            document.show([*map(document.Line, lines), cost_chart(report)])
     if not all(finding.passed for finding in findings):
         raise SpecdecError("Drafting can change this model's text here. Use --strategy plain, and report this output.")

@@ -35,6 +35,7 @@ def pair(
     from specdec_cli.pairs.trials import judge
     from specdec_cli.profiles import new_profile_path, save_profile
     from specdec_cli.ui import document
+    from specdec_cli.ui.console import reader_may_leave
     from specdec_cli.ui.pair_report import pair_blocks
     from specdec_cli.ui.progress import TerminalReporter
 
@@ -51,10 +52,11 @@ def pair(
         reporter.notice(
             "The target has an MTP head, which -md would displace. Compare the two with `specdec bench -md`."
         )
-    if as_json:
-        print_json([asdict(candidate) for candidate in candidates])
-    else:
-        document.show(pair_blocks(candidates, target, winner))
+    with reader_may_leave():
+        if as_json:
+            print_json([asdict(candidate) for candidate in candidates])
+        else:
+            document.show(pair_blocks(candidates, target, winner))
     if destination:
         save_profile(destination, target, winner, force)
         use = shlex.join(["--profile", str(save)])

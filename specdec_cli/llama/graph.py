@@ -12,6 +12,7 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import ArrayLike, NDArray
 
+from specdec_cli import interrupts
 from specdec_cli.llama import ggml
 
 Integers = NDArray[np.intp]  # Addresses, too.
@@ -108,16 +109,24 @@ class Rewriter:
 
     @contextmanager
     def in_place(self) -> Iterator[None]:
-        """No exception may leave the callback: llama.cpp would get a random status, and crash. It is raised here."""
+        """No exception may leave the callback: llama.cpp would get a random status, and crash. It is raised here.
+
+        Signals wait too, since Python would run their handlers on entering the callback, outside any `try`.
+        """
         self._error = None
-        with _signals_held():
-            self._backend.graph_compute = ctypes.cast(self._callback, c_void_p)
-            try:
-                yield
-            finally:
-                self._backend.graph_compute = self._own_address
-                if self._error:
-                    raise self._error
+        arrived: list[int] = []
+        try:
+            with interrupts.noting(_STOP_SIGNALS, arrived):
+                self._backend.graph_compute = ctypes.cast(self._callback, c_void_p)
+                try:
+                    yield
+                finally:
+                    self._backend.graph_compute = self._own_address
+        finally:
+            for number in arrived:
+                signal.raise_signal(number)
+            if self._error:
+                raise self._error
 
     def _compute(self, backend: int, address: int) -> int:
         try:
@@ -128,22 +137,6 @@ class Rewriter:
         except Exception as error:
             self._error = error
             return _FAILED
-
-
-@contextmanager
-def _signals_held() -> Iterator[None]:
-    """Python would run a handler, such as Ctrl-C's, on entering the callback, where nothing can catch what it raises."""
-    arrived: list[int] = []
-    handlers = {number: handler for number in _STOP_SIGNALS if callable(handler := signal.getsignal(number))}
-    try:
-        for number in handlers:
-            signal.signal(number, lambda number, frame: arrived.append(number))
-        yield
-    finally:
-        for number, handler in handlers.items():
-            signal.signal(number, handler)
-        for held in arrived:
-            signal.raise_signal(held)
 
 
 def _memory(address: int, size: int) -> NDArray[np.uint8]:

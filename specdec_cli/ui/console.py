@@ -3,6 +3,8 @@
 import os
 import re
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import TYPE_CHECKING, TextIO
 
 if TYPE_CHECKING:
@@ -32,6 +34,20 @@ def send(stream: TextIO | None, text: str) -> None:
         stream.flush()
 
 
+def discard(stream: TextIO) -> None:
+    """Python would try the unwritten rest again as it exits, and complain."""
+    os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
+
+
+@contextmanager
+def reader_may_leave() -> Iterator[None]:
+    """For a report after which a command still has a file to save or a failure to raise."""
+    try:
+        yield
+    except BrokenPipeError:
+        discard(sys.stdout)
+
+
 def is_terminal(stream: TextIO | None) -> bool:
     return stream is not None and not stream.closed and stream.isatty()
 
@@ -58,8 +74,12 @@ def terminal_width(stream: TextIO) -> int:
 def make_console(stderr: bool = False) -> "Console":
     from rich.console import Console  # Slow to import, and most runs never need it.
 
+    class PipeConsole(Console):
+        def on_broken_pipe(self) -> None:
+            raise BrokenPipeError  # rich would exit with status 1.
+
     stream = sys.stderr if stderr else sys.stdout
-    return Console(
+    return PipeConsole(
         stderr=stderr,
         # Stated outright, or FORCE_COLOR and TTY_COMPATIBLE would put escape codes in a pipe.
         force_terminal=takes_escapes(stream),

@@ -1,0 +1,18 @@
+"""Keeps signals such as Ctrl-C away from code that must not be left halfway."""
+
+import signal
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+
+
+@contextmanager
+def noting(numbers: Iterable[int], arrived: list[int]) -> Iterator[None]:
+    """These signals go to `arrived` instead of to their Python handlers. One with no handler acts as ever."""
+    handlers = {number: handler for number in numbers if callable(handler := signal.getsignal(number))}
+    try:
+        for number in handlers:
+            signal.signal(number, lambda number, frame: arrived.append(number))
+        yield
+    finally:
+        for number, handler in handlers.items():
+            signal.signal(number, handler)
