@@ -88,7 +88,7 @@ def test_it_stays_below_a_cliff(drafts):
 
 
 def test_it_pads_to_a_wider_pass_that_is_cheaper(drafts):
-    simulate(prose(), Settings(draft_max=5), *machines("q8"))
+    simulate(prose(), Settings(draft_max=5), *machines("q8-unstreamed"))
     widths = {draft.min_width for draft in drafts}
     assert 6 not in widths and 4 in widths
 

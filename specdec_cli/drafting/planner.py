@@ -13,6 +13,7 @@ from specdec_cli.drafting.prices import Prices
 from specdec_cli.drafting.sources import Sources
 
 RATE_KEPT = 0.9  # Of the recent rate, from one round to the next.
+TRIAL = 0.2  # Of a plain pass: until the draft has been right once, a round stops drafting on reaching this.
 SURE = 0.88  # A guess this likely needs no opinion from the draft model.
 LOOKAHEAD = 8  # Draft steps.
 FIRST_HORIZON = 96  # How many tokens an answer is expected to go on for, at its start.
@@ -89,9 +90,9 @@ class Planner:
             self._keep_an_eye_on(draft, prices, room)
             return
         self._rounds_paused = 0
-        # One step a round until it has been right once, so that finding out a useless draft is cheap.
-        while self._draft_step(draft, root, prices, room) and self._sources.chances.draft_is_proven:
-            pass
+        while self._draft_step(draft, root, prices, room):
+            if not self._sources.chances.draft_is_proven and self._round_seconds > TRIAL * prices.plain_seconds:
+                break
 
     def _draft_pays(self, draft: DraftModel, prices: Prices, room: Room) -> bool:
         """Reading the text that it has missed is an investment, which the rest of the answer must pay back."""
