@@ -103,10 +103,11 @@ class Race:
 
     def _arms(self) -> list[Arm]:
         lineup, plan = self._engine.lineup, self._plan
-        widths = lineup.target.kernels(target_role(plan.arms[0].settings)).costs.widths
+        kernels = lineup.target.kernels(target_role(plan.arms[0].settings))
+        widths = kernels.costs.widths
         # The GPU may have had no room for the draft, and the lineup has said so.
         runnable = [arm for arm in plan.arms if lineup.can_run(arm.settings)] or plan.arms
-        arms = with_baseline(runnable, pads_single_rows=widths[0] > 1)
+        arms = with_baseline(runnable, pads_single_rows=widths[0] > 1 or kernels.paired)
         if plan.weighs_fast_math and widths[-1] < lineup.target_model.max_width:
             arms += [arm.with_fast_math() for arm in arms if arm.settings.method == "auto"][:1]
         for arm in arms:

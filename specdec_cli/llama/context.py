@@ -11,8 +11,10 @@ from numpy.typing import NDArray
 
 from specdec_cli.decoding.model import Logits
 from specdec_cli.errors import SpecdecError
-from specdec_cli.llama.kernels import row_kernel_switch, stream_rewriter
+from specdec_cli.llama.kernels import rewriter, row_kernel_switch
 from specdec_cli.llama.library import llama_cpp, take_errors
+from specdec_cli.llama.row_pairs import RowPairs
+from specdec_cli.llama.streams import Streams
 from specdec_cli.llama.weights import Weights
 
 State = NDArray[np.uint8]
@@ -60,7 +62,8 @@ class Context:
         self.cells: int = llama_cpp.llama_n_ctx(handle)
         self.snapshots: int = llama_cpp.llama_n_rs_seq(handle)
         self.use_row_kernels = row_kernel_switch(handle)
-        self.streams = stream_rewriter(handle, weights.placement.threads)
+        self.streams = rewriter(handle, Streams(weights.placement.threads))
+        self.row_pairs = rewriter(handle, RowPairs())
         self._make_batch(shape.batch_rows, shape.sequences)
 
     def _make_batch(self, rows: int, sequences: int) -> None:

@@ -77,14 +77,21 @@ def read_tensors(addresses: Integers) -> Tensors:
 
 
 def new_tensors(
-    kind: ArrayLike, data: Integers, shape: tuple[ArrayLike, ...], strides: tuple[ArrayLike, ...], op: int = NO_OP
+    kind: ArrayLike,
+    data: Integers,
+    shape: tuple[ArrayLike, ...],
+    strides: tuple[ArrayLike, ...],
+    op: int = NO_OP,
+    *sources: Tensors,
 ) -> Tensors:
-    """One of three dimensions for each address in `data`."""
+    """One of three dimensions for each address in `data`. The caller must keep the `sources` alive."""
     tensors = np.zeros(len(data), TENSOR)
     tensors["type"], tensors["data"], tensors["op"], tensors["flags"] = kind, data, op, COMPUTE
     for axis in range(3):
         tensors["ne"][:, axis], tensors["nb"][:, axis] = shape[axis], strides[axis]
     tensors["ne"][:, 3], tensors["nb"][:, 3] = 1, tensors["ne"][:, 2] * tensors["nb"][:, 2]
+    for index, source in enumerate(sources):
+        tensors["src"][:, index] = addresses_of(source)
     return tensors
 
 

@@ -1,15 +1,11 @@
-"""Two ways to speed up a pass of a few rows of quantised weights on a CPU. The probe finds out which of them do.
-
-By default such a pass goes to ggml's matrix kernels. Its reference mode keeps the one-row kernels at every width, and
-`streams` feeds the matrix kernels in a better order.
-"""
+"""Ways to change how ggml runs a pass on the CPU, none of which llama.h offers."""
 
 import ctypes
 from collections.abc import Callable
 
 from specdec_cli.llama import ggml, graph
 from specdec_cli.llama.library import llama_cpp
-from specdec_cli.llama.streams import Streams
+from specdec_cli.llama.splicing import Splicer
 
 # llama.h has no way to a context's backends. llama_context::get_sched() has, where the build exports it.
 _GET_SCHEDULER = "_ZNK13llama_context9get_schedEv"
@@ -17,6 +13,7 @@ _SetReferenceMode = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_bool)
 
 
 def row_kernel_switch(context: llama_cpp.llama_context_p) -> Callable[[bool], None] | None:
+    """A pass of two or more rows goes to matrix kernels. ggml's reference mode keeps the one-row kernels instead."""
     if not (cpu := _cpu_backend(context)):
         return None
     address = ggml.registry_function(ggml.device_registry(ggml.backend_device(cpu)), b"ggml_backend_cpu_set_use_ref")
@@ -26,9 +23,9 @@ def row_kernel_switch(context: llama_cpp.llama_context_p) -> Callable[[bool], No
     return lambda wanted: set_reference_mode(cpu, wanted)
 
 
-def stream_rewriter(context: llama_cpp.llama_context_p, threads: int) -> graph.Rewriter | None:
+def rewriter(context: llama_cpp.llama_context_p, splicer: Splicer) -> graph.Rewriter | None:
     cpu = _cpu_backend(context)
-    return graph.Rewriter(cpu, Streams(threads).rewrite) if cpu and graph.can_rewrite(cpu) else None
+    return graph.Rewriter(cpu, splicer.rewrite) if cpu and graph.can_rewrite(cpu) else None
 
 
 def _cpu_backend(context: llama_cpp.llama_context_p) -> int | None:

@@ -32,7 +32,8 @@ class LoadedModel:
         kernels = self.kernels(role)
         if isinstance(self.model, LlamaModel):
             self.model.abandon()
-            self.model.row_kernel_widths, self.model.streamed = kernels.row_kernel_widths, kernels.streamed
+            self.model.row_kernel_widths = kernels.row_kernel_widths
+            self.model.streamed, self.model.paired = kernels.streamed, kernels.paired
         return kernels if learn else replace(kernels, costs=kernels.costs.as_stored())
 
     def kernels(self, role: str) -> Kernels:

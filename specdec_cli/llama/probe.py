@@ -39,13 +39,18 @@ class Kernels:
     row_kernel_widths: tuple[int, ...]
     bit_exact: bool
     streamed: bool = False
+    paired: bool = False
 
 
 def probe(model: LlamaModel, exact: bool, advance: Advance) -> Kernels:
     """Which widths are used never depends on timing. Timing only chooses between kernels that give the same bits."""
     run = _Probe(model, advance)
     if exact:
-        for narrowest in (1, 2) if model.weights.header.has_float_weights else (1,):
+        starts = [(1, False)]
+        if model.weights.header.has_float_weights:  # Pairing and padding both give a lone row the bits of two.
+            starts += [(2, False)] if model.on_gpu else [(1, True), (2, False)]
+        for narrowest, paired in starts:
+            run.pair(paired)
             if len(group := run.group_from(narrowest)) > 1:
                 return run.result(group, bit_exact=True)
     return run.result(run.every_width(), bit_exact=False)
@@ -76,7 +81,7 @@ class _Probe:
         if self._prefix:
             model.prefill(self._prefix, lambda amount: None)
             self._prefix_state = model.context.save()
-        model.streamed = False
+        model.streamed = model.paired = False
         few_rows = self._widths[min(3, len(self._widths) - 1)]
         self._from_start(few_rows, False)  # Pages the weights in.
         model.streamed = self._streams_pay(few_rows)
@@ -92,6 +97,10 @@ class _Probe:
             logits.append(self._from_start(width, False))
         seconds = self._seconds[width, False][1:]
         return np.array_equal(logits[0], logits[1]) and min(seconds[::2]) < min(seconds[1::2])
+
+    def pair(self, wanted: bool) -> None:
+        self._model.paired = wanted
+        self._seconds.pop((1, False), None)
 
     def group_from(self, narrowest: int) -> dict[int, list[bool]]:
         """The kernels, by width, that agree with the narrowest pass in every row.
@@ -140,7 +149,13 @@ class _Probe:
         ]
         best = min(choices, key=lambda choice: sum(math.log(self._typical(option)) for option in choice.items()))
         costs = CostTable({width: self._typical((width, rows)) for width, rows in best.items()})
-        return Kernels(costs, tuple(width for width, rows in best.items() if rows), bit_exact, self._model.streamed)
+        return Kernels(
+            costs,
+            tuple(width for width, rows in best.items() if rows),
+            bit_exact,
+            self._model.streamed,
+            self._model.paired,
+        )
 
     def _typical(self, option: tuple[int, bool]) -> float:
         return statistics.median_low(self._seconds[option])

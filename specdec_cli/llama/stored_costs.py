@@ -10,6 +10,8 @@ from specdec_cli.decoding.model import MAX_WIDTH
 from specdec_cli.llama.probe import Kernels
 from specdec_cli.storage import atomic_path, cache_folder
 
+_FLAGS = ("bit_exact", "streamed", "paired")
+
 
 def costs_path(fingerprint: str, role: str) -> Path:
     return cache_folder() / "costs" / f"{fingerprint}-{role}.json"
@@ -29,9 +31,7 @@ def load_kernels(path: Path) -> Kernels | None:
         if base and usable and max(abs(for_all), abs(per_doubling)) <= max(MOST_GROWTH):
             evidence = {int(width): float(timings) for width, _, timings in stored["widths"]}
             costs = CostTable(base, (for_all, per_doubling), evidence)
-            return Kernels(
-                costs, tuple(stored["row_kernel_widths"]), stored["bit_exact"] is True, stored["streamed"] is True
-            )
+            return Kernels(costs, tuple(stored["row_kernel_widths"]), **{key: stored[key] is True for key in _FLAGS})
     return None
 
 
@@ -41,8 +41,7 @@ def save_kernels(path: Path, kernels: Kernels) -> None:
         "widths": [(width, seconds, costs.evidence(width)) for width, seconds in costs.base.items()],
         "growth": costs.growth,
         "row_kernel_widths": kernels.row_kernel_widths,
-        "bit_exact": kernels.bit_exact,
-        "streamed": kernels.streamed,
+        **{key: getattr(kernels, key) for key in _FLAGS},
     }
     with suppress(OSError), atomic_path(path) as partial:
         partial.write_text(json.dumps(stored))

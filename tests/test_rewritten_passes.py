@@ -1,4 +1,4 @@
-"""A pass whose products are reordered into streams, against the same pass as llama.cpp runs it."""
+"""A pass whose products are rewritten, against the same pass as llama.cpp runs it."""
 
 import ctypes
 import platform
@@ -84,6 +84,30 @@ def test_streams_need_not_divide_evenly_among_the_threads(load, monkeypatch, thr
     model = load()
     model.context.streams._rewrite = streams.Streams(threads).rewrite
     assert np.array_equal(logits_of(model, True, [2, 5, 4]), logits_of(model, False, [2, 5, 4]))
+
+
+@pytest.mark.parametrize("weights", ["F16", "F32"])
+@pytest.mark.parametrize("architecture", ["llama", "gemma3"])
+def test_a_paired_row_has_the_bits_of_a_padded_one(load, architecture, weights):
+    model = load(architecture, threads=2, weights=weights)
+    model.prefill(TEXT[:20], lambda amount: None)
+    for token in TEXT[20:26]:
+        padded = model.extend([token], [COMMITTED], 2, 1).copy()
+        model.commit([])
+        model.paired = True
+        assert np.array_equal(model.extend([token], [COMMITTED], 1, 1), padded)
+        model.commit([0])
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="elsewhere a lone row may round as several do")
+@pytest.mark.parametrize(
+    ("architecture", "exact", "paired", "narrowest"),
+    # The tiny mixture's router has too few rows to pair.
+    [("llama", True, True, 1), ("moe", True, False, 2), ("llama", False, False, 1)],
+)
+def test_the_probe_pairs_float_rows_for_the_same_text_or_else_pads_them(load, architecture, exact, paired, narrowest):
+    kernels = probe(load(architecture, weights="F16"), exact, lambda amount: None)
+    assert (kernels.paired, kernels.costs.widths[0], kernels.bit_exact) == (paired, narrowest, exact)
 
 
 def test_ctrl_c_inside_a_rewritten_pass_arrives_after_it(load, capfd):
