@@ -87,11 +87,11 @@ def test_streams_need_not_divide_evenly_among_the_threads(load, monkeypatch, thr
 
 
 @pytest.mark.parametrize("weights", ["F16", "F32"])
-@pytest.mark.parametrize("architecture", ["llama", "gemma3"])
+@pytest.mark.parametrize("architecture", ["llama", "gemma3", "moe"])  # The last has a router too small to pair.
 def test_a_paired_row_has_the_bits_of_a_padded_one(load, architecture, weights):
     model = load(architecture, threads=2, weights=weights)
     model.prefill(TEXT[:20], lambda amount: None)
-    for token in TEXT[20:26]:
+    for token in TEXT[20:50]:
         padded = model.extend([token], [COMMITTED], 2, 1).copy()
         model.commit([])
         model.paired = True
@@ -100,14 +100,13 @@ def test_a_paired_row_has_the_bits_of_a_padded_one(load, architecture, weights):
 
 
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="elsewhere a lone row may round as several do")
-@pytest.mark.parametrize(
-    ("architecture", "exact", "paired", "narrowest"),
-    # The tiny mixture's router has too few rows to pair.
-    [("llama", True, True, 1), ("moe", True, False, 2), ("llama", False, False, 1)],
-)
-def test_the_probe_pairs_float_rows_for_the_same_text_or_else_pads_them(load, architecture, exact, paired, narrowest):
-    kernels = probe(load(architecture, weights="F16"), exact, lambda amount: None)
-    assert (kernels.paired, kernels.costs.widths[0], kernels.bit_exact) == (paired, narrowest, exact)
+@pytest.mark.parametrize(("exact", "can_pair", "narrowest"), [(True, True, 1), (True, False, 2), (False, True, 1)])
+def test_the_probe_pairs_float_rows_for_the_same_text_or_else_pads_them(load, exact, can_pair, narrowest):
+    model = load(weights="F16")
+    if not can_pair:
+        model.context.row_pairs = None
+    kernels = probe(model, exact, lambda amount: None)
+    assert (kernels.paired, kernels.costs.widths[0], kernels.bit_exact) == (exact and can_pair, narrowest, exact)
 
 
 def test_ctrl_c_inside_a_rewritten_pass_arrives_after_it(load, capfd):

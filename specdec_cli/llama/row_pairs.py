@@ -13,32 +13,35 @@ from specdec_cli.llama.splicing import F32, FLOAT_BYTES, TILE_ROWS, Splicer, Ste
 
 F16, BF16 = 1, 30
 CACHE_LINE = 64
+REGISTER_VALUES = 32  # At most.
 
 
 class RowPairs(Splicer):
     def applies(self, weights: Tensors, widths: Integers) -> NDArray[np.bool_]:
-        has_whole_tiles = weights["ne"][:, 1] % (2 * TILE_ROWS) == 0
-        return np.asarray(np.isin(weights["type"], (F32, F16, BF16)) & has_whole_tiles & (widths == 1))
+        return np.asarray(np.isin(weights["type"], (F32, F16, BF16)) & (widths == 1))
 
     def steps(self, weights: Tensors, widths: Integers) -> Steps:
         (lengths, heights), (value_bytes, row_bytes) = weights["ne"][:, :2].T, weights["nb"][:, :2].T
-        input_bytes, pairs = FLOAT_BYTES * lengths, heights // 2
+        # Where pairs would not fill the kernel's tiles or its registers, the rows stay single and meet x and 0.
+        joined = np.where((heights % (2 * TILE_ROWS) == 0) & (lengths % REGISTER_VALUES == 0), 2, 1)
+        input_bytes, pairs = FLOAT_BYTES * lengths, heights // joined
         # x, 0, 0, x. Each length has memory of its own, where the zeros stay. A load across two cache lines is slow.
         zeros = {size: np.zeros(4 * size + CACHE_LINE, np.uint8) for size in set(input_bytes.tolist())}
         inputs_at = np.array([zeros[size].ctypes.data for size in input_bytes.tolist()])
         inputs_at += -inputs_at % CACHE_LINE
-        results = np.empty(heights.max(), np.float32)
+        results = np.empty(2 * heights.max(), np.float32)
         sums_at = np.full_like(heights, results.ctypes.data)
 
         strides = (FLOAT_BYTES, input_bytes, input_bytes)
         first = new_tensors(F32, inputs_at, (lengths, 1, 1), strides, COPY)
         second = new_tensors(F32, inputs_at + 3 * input_bytes, (lengths, 1, 1), strides, COPY, first)
-        inputs = new_tensors(F32, inputs_at, (2 * lengths, 2, 1), (FLOAT_BYTES, 2 * input_bytes, 4 * input_bytes))
-        strides = (value_bytes, 2 * row_bytes, heights * row_bytes)
-        paired = new_tensors(weights["type"], weights["data"], (2 * lengths, pairs, 1), strides)
-        strides = (FLOAT_BYTES, FLOAT_BYTES * pairs, FLOAT_BYTES * heights)
+        strides = (FLOAT_BYTES, joined * input_bytes, 2 * joined * input_bytes)
+        inputs = new_tensors(F32, inputs_at, (joined * lengths, 2, 1), strides)
+        strides = (value_bytes, joined * row_bytes, heights * row_bytes)
+        paired = new_tensors(weights["type"], weights["data"], (joined * lengths, pairs, 1), strides)
+        strides = (FLOAT_BYTES, FLOAT_BYTES * pairs, 2 * FLOAT_BYTES * pairs)
         sums = new_tensors(F32, sums_at, (pairs, 2, 1), strides, PRODUCT, paired, inputs)
 
-        write, scattered = interleaving(sums_at, np.full_like(pairs, 2), pairs, widths)
+        write, scattered = interleaving(sums_at, joined, pairs, widths)
         kept_alive = (*zeros.values(), results, inputs, paired, scattered)
         return Steps(first, second, sums, write, np.arange(len(weights)), kept_alive)
