@@ -81,8 +81,9 @@ def test_a_closed_pipe_ends_the_run_quietly(models, command):
         assert (process.wait(PATIENCE_SECONDS), process.stderr.read()) == (0, b"")
 
 
-def test_a_listing_that_nobody_reads_is_no_failure():
-    with child("profiles") as process:
+@pytest.mark.parametrize("command", ["profiles", "check"])
+def test_a_listing_that_nobody_reads_is_no_failure(models, command):
+    with child(command, *(("-q", "-m", models.target) if command == "check" else ())) as process:
         process.stdout.close()
         assert (process.wait(PATIENCE_SECONDS), process.stderr.read()) == (0, b"")
 

@@ -87,6 +87,12 @@ def test_it_stays_below_a_cliff(drafts):
     assert max(draft.min_width for draft in drafts) == 8
 
 
+@pytest.mark.parametrize(("curve", "least", "most"), [("f16", 2, 4), ("q8-fast-memory", 1, 2)])
+def test_an_untried_draft_gets_more_steps_where_they_are_cheap(drafts, curve, least, most):
+    simulate(spoil(prose()), Settings(), *machines(curve))
+    assert max(len(node.path) for draft in drafts[:2] for node in draft.root.descendants()) in range(least, most + 1)
+
+
 def test_it_pads_to_a_wider_pass_that_is_cheaper(drafts):
     simulate(prose(), Settings(draft_max=5), *machines("q8-unstreamed"))
     widths = {draft.min_width for draft in drafts}

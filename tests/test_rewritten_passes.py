@@ -4,12 +4,13 @@ import ctypes
 import platform
 import signal
 from contextlib import ExitStack
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
 from specdec_cli.decoding.model import COMMITTED
-from specdec_cli.llama import ggml, graph, streams
+from specdec_cli.llama import ggml, graph, kernels, streams
 from specdec_cli.llama.header import Header
 from specdec_cli.llama.library import llama_cpp
 from specdec_cli.llama.model import LlamaModel
@@ -19,6 +20,10 @@ from tests.tiny_models import ARCHITECTURES
 from tests.tiny_zoo import letters
 
 TEXT = list(letters(90).encode())
+
+pytestmark = pytest.mark.skipif(
+    platform.machine() != "x86_64" or b"AMX" in llama_cpp.llama_print_system_info(), reason="weights are repacked here"
+)
 
 
 @pytest.fixture
@@ -51,6 +56,10 @@ def added_nodes(monkeypatch):
     return counts
 
 
+def rewrite_with(model, rewrite):
+    model.context.streams = kernels.rewriter(model.context.handle, SimpleNamespace(rewrite=rewrite))
+
+
 def logits_of(model, streamed, widths):
     """Passes of these widths in turn. Every other one asks for the last row alone, as a draft does."""
     model.streamed = streamed
@@ -73,20 +82,28 @@ def test_a_tensor_is_as_large_as_ggml_says():
 def test_streams_change_no_bit(load, added_nodes, architecture, threads):
     model, widths = load(architecture, threads), [*range(1, 14), 4, 4, 4, 2, 7, 4]
     assert np.array_equal(logits_of(model, True, widths), logits_of(model, False, widths))
-    has_quantised_matrices = any(tensor.type == streams.Q8_0 for tensor in model.weights.header.tensors.values())
-    if has_quantised_matrices and platform.machine() == "x86_64" and b"AMX" not in llama_cpp.llama_print_system_info():
-        assert max(added_nodes) > 0
+    assert (max(added_nodes) > 0) == any(
+        tensor.type == streams.Q8_0 for tensor in model.weights.header.tensors.values()
+    )
+
+
+@pytest.mark.parametrize("options", [{"weights": "Q5_0"}, {"padding": 1}, {"padding": 4}])
+def test_streams_change_no_bit_with_other_types_and_sizes(load, added_nodes, options):
+    model = load(threads=2, **options)
+    assert np.array_equal(logits_of(model, True, [2, 5, 4]), logits_of(model, False, [2, 5, 4]))
+    assert min(added_nodes) > 0
 
 
 @pytest.mark.parametrize(("threads", "rows"), [(3, 32), (5, 2), (16, 32), (2, 1)])
-def test_streams_need_not_divide_evenly_among_the_threads(load, monkeypatch, threads, rows):
+def test_streams_need_not_divide_evenly_among_the_threads(load, added_nodes, monkeypatch, threads, rows):
     monkeypatch.setattr(streams, "ROWS_PER_STREAM", rows)
     model = load()
-    model.context.streams._rewrite = streams.Streams(threads).rewrite
+    rewrite_with(model, streams.Streams(threads).rewrite)
     assert np.array_equal(logits_of(model, True, [2, 5, 4]), logits_of(model, False, [2, 5, 4]))
+    assert min(added_nodes) > 0
 
 
-@pytest.mark.parametrize("weights", ["F16", "F32"])
+@pytest.mark.parametrize("weights", ["F16", "BF16", "F32"])
 @pytest.mark.parametrize("architecture", ["llama", "gemma3", "moe"])  # The last has a router too small to pair.
 def test_a_paired_row_has_the_bits_of_a_padded_one(load, architecture, weights):
     model = load(architecture, threads=2, weights=weights)
@@ -99,14 +116,18 @@ def test_a_paired_row_has_the_bits_of_a_padded_one(load, architecture, weights):
         model.commit([0])
 
 
-@pytest.mark.skipif(platform.machine() != "x86_64", reason="elsewhere a lone row may round as several do")
 @pytest.mark.parametrize(("exact", "can_pair", "narrowest"), [(True, True, 1), (True, False, 2), (False, True, 1)])
 def test_the_probe_pairs_float_rows_for_the_same_text_or_else_pads_them(load, exact, can_pair, narrowest):
     model = load(weights="F16")
     if not can_pair:
         model.context.row_pairs = None
-    kernels = probe(model, exact, lambda amount: None)
-    assert (kernels.paired, kernels.costs.widths[0], kernels.bit_exact) == (exact and can_pair, narrowest, exact)
+    found = probe(model, exact, lambda amount: None)
+    assert (found.paired, found.costs.widths[0], found.bit_exact) == (exact and can_pair, narrowest, exact)
+
+
+def test_the_probe_does_not_trust_a_lone_bf16_row_that_agrees_by_chance(load):
+    model = load(threads=2, weights="BF16", padding=1)  # An odd vocabulary keeps the last layer's kernel the same.
+    assert probe(model, True, lambda amount: None).paired
 
 
 def test_ctrl_c_inside_a_rewritten_pass_arrives_after_it(load, capfd):
@@ -117,7 +138,7 @@ def test_ctrl_c_inside_a_rewritten_pass_arrives_after_it(load, capfd):
         rewritten.append(len(addresses))
         return addresses
 
-    model.context.streams._rewrite = interrupted
+    rewrite_with(model, interrupted)
     previous = signal.signal(signal.SIGINT, signal.default_int_handler)
     try:
         with pytest.raises(KeyboardInterrupt):
@@ -131,7 +152,7 @@ def test_ctrl_c_inside_a_rewritten_pass_arrives_after_it(load, capfd):
 def test_an_error_in_rewriting_is_raised_and_leaves_nothing_half_done(load):
     model = load()
     expected = logits_of(model, False, [4])
-    model.context.streams._rewrite = lambda addresses: 1 / 0
+    rewrite_with(model, lambda addresses: 1 / 0)
     with pytest.raises(ZeroDivisionError):
         logits_of(model, True, [4])
     assert model.text == []
@@ -149,5 +170,5 @@ def test_the_probe_takes_streams_only_if_they_are_faster_and_agree(load, monkeyp
 
     monkeypatch.setattr(model, "extend", timed)
     monkeypatch.setattr("specdec_cli.llama.probe.time.perf_counter", lambda: now[0])
-    kernels = probe(model, True, lambda amount: None)
-    assert (kernels.streamed, model.streamed, kernels.bit_exact) == (chosen, chosen, True)
+    found = probe(model, True, lambda amount: None)
+    assert (found.streamed, model.streamed, found.bit_exact) == (chosen, chosen, True)

@@ -60,7 +60,7 @@ def write_model(
 ) -> Path:
     """Returns the file to load, which with `shards` is the first shard.
 
-    weights: "Q8_0", "Q4_0", "F16" or "F32"; or "Q4_K_M", which is 256 wide and starts a process.
+    weights: "Q8_0", "Q5_0", "Q4_0", "F16", "BF16" or "F32"; or "Q4_K_M", which is 256 wide and starts a process.
     window: gemma3's sliding window.
     mtp: for qwen35, "built-in", "declared" (but missing) or "head-only". The trunk is the same in each.
     ends: whether the model sometimes picks `end_token`. It never picks another special token.

@@ -5,6 +5,7 @@ import signal
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from ctypes import c_int, c_uint64, c_void_p
+from functools import partial
 from itertools import count
 from types import SimpleNamespace
 
@@ -17,6 +18,7 @@ from specdec_cli.llama import ggml
 
 Integers = NDArray[np.intp]  # Addresses, too.
 Tensors = NDArray[np.void]
+Rewrite = Callable[[Integers], Integers]  # From the addresses of a graph's nodes, in order, to those to compute.
 
 # ggml_tensor, from ggml.h. `ne` is the shape and `nb` the strides in bytes, both innermost first.
 TENSOR = np.dtype(
@@ -105,14 +107,11 @@ def can_rewrite(backend: int) -> bool:
 
 
 class Rewriter:
-    def __init__(self, backend: int, rewrite: Callable[[Integers], Integers]) -> None:
-        """`rewrite` takes the addresses of a graph's nodes, in order, and gives those to compute instead."""
+    def __init__(self, backend: int, rewrite: Rewrite) -> None:
         self._backend = _Backend.from_address(backend)
-        self._rewrite = rewrite
         self._own_address = self._backend.graph_compute
-        self._own_compute = _Compute(self._own_address)
-        self._callback = _Compute(self._compute)
-        self._error: Exception | None = None
+        self._errors: list[Exception] = []
+        self._callback = _Compute(partial(_compute, rewrite, _Compute(self._own_address), self._errors))
 
     @contextmanager
     def in_place(self) -> Iterator[None]:
@@ -120,7 +119,7 @@ class Rewriter:
 
         Signals wait too, since Python would run their handlers on entering the callback, outside any `try`.
         """
-        self._error = None
+        self._errors.clear()
         arrived: list[int] = []
         try:
             with interrupts.noting(_STOP_SIGNALS, arrived):
@@ -132,18 +131,21 @@ class Rewriter:
         finally:
             for number in arrived:
                 signal.raise_signal(number)
-            if self._error:
-                raise self._error
+            if self._errors:
+                raise self._errors[0]
 
-    def _compute(self, backend: int, address: int) -> int:
-        try:
-            graph = _Graph.from_buffer_copy(_Graph.from_address(address))
-            nodes = self._rewrite(_memory(graph.nodes, graph.n_nodes * ctypes.sizeof(c_void_p)).view(np.intp))
-            graph.n_nodes, graph.nodes = len(nodes), nodes.ctypes.data
-            return int(self._own_compute(backend, ctypes.addressof(graph)))
-        except Exception as error:
-            self._error = error
-            return _FAILED
+
+def _compute(
+    rewrite: Rewrite, own_compute: Callable[[int, int], int], errors: list[Exception], backend: int, address: int
+) -> int:
+    try:
+        graph = _Graph.from_buffer_copy(_Graph.from_address(address))
+        nodes = rewrite(_memory(graph.nodes, graph.n_nodes * ctypes.sizeof(c_void_p)).view(np.intp))
+        graph.n_nodes, graph.nodes = len(nodes), nodes.ctypes.data
+        return own_compute(backend, ctypes.addressof(graph))
+    except Exception as error:
+        errors.append(error)
+        return _FAILED
 
 
 def _memory(address: int, size: int) -> NDArray[np.uint8]:

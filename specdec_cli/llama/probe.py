@@ -1,6 +1,7 @@
 """Finds the widths at which a model gives the same logits bit for bit, and what a pass of each costs."""
 
 import math
+import platform
 import statistics
 import time
 from collections import defaultdict
@@ -43,17 +44,25 @@ class Kernels:
 
 
 def probe(model: LlamaModel, exact: bool, advance: Advance) -> Kernels:
-    """Which widths are used never depends on timing. Timing only chooses between kernels that give the same bits."""
+    """The text never depends on timing. Timing only chooses between kernels that give the same bits."""
     run = _Probe(model, advance)
     if exact:
-        starts = [(1, False)]
-        if model.weights.header.has_float_weights:  # Pairing and padding both give a lone row the bits of two.
-            starts += [(2, False)] if model.on_gpu else [(1, True), (2, False)]
-        for narrowest, paired in starts:
+        for narrowest, paired in _starts(model):
             run.pair(paired)
             if len(group := run.group_from(narrowest)) > 1:
                 return run.result(group, bit_exact=True)
     return run.result(run.every_width(), bit_exact=False)
+
+
+def _starts(model: LlamaModel) -> list[tuple[int, bool]]:
+    """The narrowest widths to try, and whether a lone row is paired. That gives it the bits of a padded one."""
+    if not model.weights.header.has_float_weights:
+        return [(1, False)]
+    # On x86 a lone float row has a kernel of its own. In BF16 a few rows can agree all the same, by chance.
+    may_agree_as_it_is = model.on_gpu or platform.machine() not in ("x86_64", "AMD64")
+    can_pair = not model.on_gpu and model.context.row_pairs is not None
+    starts = {(1, False): may_agree_as_it_is, (1, True): can_pair, (2, False): True}
+    return [start for start, is_tried in starts.items() if is_tried]
 
 
 def probe_head(head: MtpHead) -> Kernels:
@@ -92,11 +101,12 @@ class _Probe:
         matrices = (tensor for name, tensor in model.weights.header.all_tensors.items() if name.startswith("blk."))
         if model.on_gpu or not model.context.streams or not any(matrix.type in STREAMED_TYPES for matrix in matrices):
             return False
-        logits = []
-        for model.streamed in (True, False) * STREAM_TRIALS:
-            logits.append(self._from_start(width, False))
-        seconds = self._seconds[width, False][1:]
-        return np.array_equal(logits[0], logits[1]) and min(seconds[::2]) < min(seconds[1::2])
+        logits, seconds = {}, {True: math.inf, False: math.inf}
+        for streamed in (True, False) * STREAM_TRIALS:
+            model.streamed = streamed
+            logits[streamed] = self._from_start(width, False)
+            seconds[streamed] = min(seconds[streamed], self._seconds[width, False][-1])
+        return np.array_equal(logits[True], logits[False]) and seconds[True] < seconds[False]
 
     def pair(self, wanted: bool) -> None:
         self._model.paired = wanted

@@ -48,6 +48,7 @@ class Splicer(ABC):
     def rewrite(self, addresses: Integers) -> Integers:
         nodes = read_tensors(addresses)
         places = np.flatnonzero(nodes["op"] == graph.PRODUCT)
+        # In one model's graphs, the same weights at the same place always get the same kind of input.
         key = np.concatenate([[len(nodes)], places, nodes["src"][places, 0], nodes["ne"][places, 1]]).tobytes()
         if key not in self._plans:
             self._plans[key] = self._plan(nodes, places) if len(places) else None
