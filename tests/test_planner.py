@@ -93,6 +93,34 @@ def test_an_untried_draft_gets_more_steps_where_they_are_cheap(drafts, curve, le
     assert max(len(node.path) for draft in drafts[:2] for node in draft.root.descendants()) in range(least, most + 1)
 
 
+def test_a_draft_that_is_known_to_read_prompts_quickly_is_given_a_longer_one():
+    recording = replace(prose(64), prompt=list(range(1000, 2000)))
+    target, draft = machines("q8")
+    assert simulate(recording, Settings(), target, draft).drafted == 0
+    believed = draft.costs.as_stored()
+    believed.observe_prompt(100, 100, believed.prompt_seconds(100, 100) / 10)
+    assert simulate(recording, Settings(), target, draft._replace(believed=believed.as_stored())).drafted > 30
+
+
+@pytest.mark.parametrize("curve", ["q8", "f16"])
+def test_a_long_prompt_is_not_read_for_a_short_answer_but_is_for_a_long_one(curve):
+    def job_seconds(tokens, strategy):
+        answer = prose(tokens)
+        recording = replace(answer, prompt=list(range(1000, 3000)), end_token=answer.answer[-1])
+        stats = simulate(recording, Settings(strategy=strategy), *machines(curve))
+        return stats.prefill_seconds + stats.decode_seconds
+
+    assert job_seconds(30, "auto") < 1.03 * job_seconds(30, "plain")
+    assert job_seconds(600, "auto") < 0.95 * job_seconds(600, "plain")
+
+
+def test_a_slow_prompt_is_half_believed_and_a_short_one_not_at_all():
+    costs = CostTable({1: 0.01, 16: 0.032}, (0, 0), prompt_share=0.2)
+    costs.observe_prompt(8, 500, 1e-6)
+    costs.observe_prompt(100, 100, 4 * costs.prompt_seconds(100, 100))
+    assert costs.prompt_seconds(1000, 1000) == pytest.approx(0.8)
+
+
 def test_it_pads_to_a_wider_pass_that_is_cheaper(drafts):
     simulate(prose(), Settings(draft_max=5), *machines("q8-unstreamed"))
     widths = {draft.min_width for draft in drafts}

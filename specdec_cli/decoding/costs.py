@@ -20,6 +20,8 @@ SURPRISE = 2.5  # Standard deviations.
 SLOW_PASSES_BELIEVED = 3
 EVIDENCE_KEPT = 1 - 1 / 500  # From one round to the next.
 MIN_EVIDENCE, MAX_EVIDENCE = 0.5, 4
+TELLING_PROMPT = 32  # Tokens. A shorter one costs what a pass of its width does.
+PROMPT_SHARE_RANGE = (0.01, 1.0)
 
 
 class CostTable:
@@ -34,7 +36,9 @@ class CostTable:
         base: Mapping[int, float],
         growth: tuple[float, float] = USUAL_GROWTH,
         evidence: Mapping[int, float] | None = None,
+        prompt_share: float = 1.0,
     ) -> None:
+        self.prompt_share = prompt_share  # What a prompt's token costs, against a row of the widest pass.
         self.widths = tuple(sorted(base))
         self._evidence = np.array([(evidence or {}).get(width, 0) for width in self.widths], float)
         self._doublings = np.log2(self.widths)
@@ -66,7 +70,8 @@ class CostTable:
 
     def as_stored(self) -> "CostTable":
         """A copy with the doubts that a new process starts with."""
-        return CostTable(self.base, self.growth, dict(zip(self.widths, self._evidence.tolist(), strict=True)))
+        evidence = dict(zip(self.widths, self._evidence.tolist(), strict=True))
+        return CostTable(self.base, self.growth, evidence, self.prompt_share)
 
     def with_every_width(self) -> "CostTable":
         """For a draft, whose rounding does not matter, and which then needs no padding."""
@@ -88,6 +93,16 @@ class CostTable:
             best = min(best, (exact.get(rows, math.inf), rows))
             options.append(best)
         return options[::-1]
+
+    def prompt_seconds(self, tokens: int, length: int) -> float:
+        """Reading the last `tokens` of a prompt of this length, in wider passes than these and without logits."""
+        return self.prompt_share * tokens * self.seconds(max(0, length - tokens // 2))[-1] / self.widths[-1]
+
+    def observe_prompt(self, tokens: int, length: int, seconds: float) -> None:
+        if tokens >= TELLING_PROMPT:
+            error = seconds / self.prompt_seconds(tokens, length)
+            # Noise only ever slows a pass, so a slow prompt is half believed.
+            self.prompt_share = float(np.clip(self.prompt_share * min(error, math.sqrt(error)), *PROMPT_SHARE_RANGE))
 
     def observe(self, width: int, context: int, seconds: float) -> None:
         index, depth = self.widths.index(width), math.log1p(context / CONTEXT_SCALE)

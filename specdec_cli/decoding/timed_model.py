@@ -23,10 +23,12 @@ class TimedModel:
     seconds_per_commit: float = 0.0  # A recent average.
 
     def prefill(self, prompt: Sequence[int], label: str) -> Logits:
-        started = self.clock()
+        started, unread = self.clock(), self.model.unread(prompt)
         with self.reporter.task(label, len(prompt)) as advance:
             logits = self.model.prefill(prompt, advance)
-        self.stats.prefill_seconds += self.clock() - started
+        seconds = self.clock() - started
+        self.stats.prefill_seconds += seconds
+        self.costs.observe_prompt(unread, len(prompt), seconds)
         return logits
 
     def extend(self, tokens: Sequence[int], parents: Sequence[int], outputs: int, min_width: int = 1) -> Logits:

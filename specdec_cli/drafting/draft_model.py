@@ -56,9 +56,14 @@ class DraftModel:
             return 0
         if self._has_read_prompt:
             return self._length - self._skipped - self._model.length
-        if self._outgrows_context():
-            return self._window_size()
-        return self._length - len(self._prompt) + self._model.unread(self._prompt)
+        return self.unread_of_prompt + (0 if self._outgrows_context() else self._length - len(self._prompt))
+
+    @property
+    def unread_of_prompt(self) -> int:
+        """Those among `unread` that would be read as a prompt is."""
+        if self._has_read_prompt:
+            return 0
+        return self._window_size() if self._outgrows_context() else self._model.unread(self._prompt)
 
     def missing_rows(self, paths: Iterable[Path]) -> list[Path]:
         """The paths, and their beginnings, that the model has not been fed, parents first."""

@@ -17,6 +17,8 @@ TRIAL = 0.2  # Of a plain pass: until the draft has been right once, a round sto
 SURE = 0.88  # A guess this likely needs no opinion from the draft model.
 LOOKAHEAD = 8  # Draft steps.
 FIRST_HORIZON = 96  # How many tokens an answer is expected to go on for, at its start.
+SHORT_ANSWER = 32  # It may well end within this many, though,
+RISKED_SECONDS, RISKED_SHARE = 1.0, 0.025  # and must then lose no more than this, or this share of the prompt's time.
 MIN_WORTH = 0.02
 EAGER_ROUNDS, RECONSIDER_EVERY = 4, 4  # Deciding costs time too, so a long pause is not weighed in every round.
 WASTED_STEPS = 0.5  # About half of all drafts take a step that is not verified: the one that shows the run is over.
@@ -98,8 +100,16 @@ class Planner:
         """Reading the text that it has missed is an investment, which the rest of the answer must pay back."""
         gain, tokens = self._steps_gain(draft, prices, room, [], self._futures())
         saving_per_token = (gain - prices.of_draft_rows(draft.timed, 1)) / tokens
-        horizon = min(room.tokens_left, FIRST_HORIZON + self._target.stats.generated_tokens)
-        return saving_per_token * horizon > prices.of_draft_rows(draft.timed, max(0, draft.unread - FOLDED_ROWS))
+        if saving_per_token <= 0:
+            return False
+        stats, of_prompt = self._target.stats, draft.unread_of_prompt
+        rest = max(0, draft.unread - of_prompt - FOLDED_ROWS)
+        price = prices.of_prompt(draft.timed, of_prompt) + prices.of_draft_rows(draft.timed, rest)
+        if stats.generated_tokens < SHORT_ANSWER:
+            risk = price - saving_per_token * (SHORT_ANSWER - stats.generated_tokens)
+            if risk > prices.rate * max(RISKED_SECONDS, RISKED_SHARE * stats.prefill_seconds):
+                return False
+        return saving_per_token * min(room.tokens_left, FIRST_HORIZON + stats.generated_tokens) > price
 
     def _keep_an_eye_on(self, draft: DraftModel, prices: Prices, room: Room) -> None:
         """A paused draft would stay paused for good, unless its guesses and its costs go on being checked."""

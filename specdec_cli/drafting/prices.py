@@ -52,6 +52,9 @@ class Prices:
             values -= self._row_price * (self._pending + gains - worths * rows * (rows == self.widths[1 : count + 1]))
         return values
 
+    def of_prompt(self, draft: TimedModel, tokens: int) -> float:
+        return self.rate * draft.costs.prompt_seconds(tokens, self._context) if tokens else 0.0
+
     def of_draft_rows(self, draft: TimedModel, rows: int) -> float:
         """Feeding a draft model this many rows, in passes as wide as it takes."""
         full_passes, rest = divmod(rows, draft.costs.widths[-1])

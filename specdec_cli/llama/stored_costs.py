@@ -5,7 +5,7 @@ import math
 from contextlib import suppress
 from pathlib import Path
 
-from specdec_cli.decoding.costs import MOST_GROWTH, CostTable
+from specdec_cli.decoding.costs import MOST_GROWTH, PROMPT_SHARE_RANGE, CostTable
 from specdec_cli.decoding.model import MAX_WIDTH
 from specdec_cli.llama.probe import Kernels
 from specdec_cli.storage import atomic_path, cache_folder
@@ -28,9 +28,11 @@ def load_kernels(path: Path) -> Kernels | None:
         base = {int(width): float(seconds) for width, seconds, _ in stored["widths"]}
         for_all, per_doubling = map(float, stored["growth"])
         usable = all(0 < width <= MAX_WIDTH and 0 < seconds < math.inf for width, seconds in base.items())
+        share = float(stored["prompt_share"])
+        usable &= PROMPT_SHARE_RANGE[0] <= share <= PROMPT_SHARE_RANGE[1]
         if base and usable and max(abs(for_all), abs(per_doubling)) <= max(MOST_GROWTH):
             evidence = {int(width): float(timings) for width, _, timings in stored["widths"]}
-            costs = CostTable(base, (for_all, per_doubling), evidence)
+            costs = CostTable(base, (for_all, per_doubling), evidence, share)
             return Kernels(costs, tuple(stored["row_kernel_widths"]), **{key: stored[key] is True for key in _FLAGS})
     return None
 
@@ -40,6 +42,7 @@ def save_kernels(path: Path, kernels: Kernels) -> None:
     stored = {
         "widths": [(width, seconds, costs.evidence(width)) for width, seconds in costs.base.items()],
         "growth": costs.growth,
+        "prompt_share": costs.prompt_share,
         "row_kernel_widths": kernels.row_kernel_widths,
         **{key: getattr(kernels, key) for key in _FLAGS},
     }
