@@ -4,6 +4,7 @@ import ctypes
 import platform
 import signal
 from contextlib import ExitStack
+from itertools import cycle
 from types import SimpleNamespace
 
 import numpy as np
@@ -159,13 +160,16 @@ def test_an_error_in_rewriting_is_raised_and_leaves_nothing_half_done(load):
     assert np.array_equal(logits_of(model, True, [4]), expected)
 
 
-@pytest.mark.parametrize(("delay", "spoils", "chosen"), [(-1, False, True), (1, False, False), (-1, True, False)])
-def test_the_probe_takes_streams_only_if_they_are_faster_and_agree(load, monkeypatch, delay, spoils, chosen):
-    model, now = load(), [0.0]
+@pytest.mark.parametrize(
+    ("delays", "spoils", "chosen"),
+    [([-1], False, True), ([0], False, True), ([1], False, False), ([-1], True, False), ([1, 1, 1, -1], False, True)],
+)
+def test_the_probe_takes_streams_if_they_agree_and_are_not_slower(load, monkeypatch, delays, spoils, chosen):
+    model, now, delay = load(), [0.0], cycle(delays)
     extend = model.extend
 
     def timed(*arguments):
-        now[0] += 2 + delay * model.streamed
+        now[0] += 2 + (next(delay) if model.streamed else 0)
         return extend(*arguments) + (spoils and model.streamed)
 
     monkeypatch.setattr(model, "extend", timed)

@@ -22,7 +22,8 @@ WIDTHS = (1, 2, 3, 4, 5, 6, 8, 12, 16, 32)
 WIDEST_FOR_ROW_KERNELS = 4  # Beyond it they lose to the matrix kernels, and serve only where those round differently.
 GPU_PREFIX = 254  # Attention on a GPU changes with the cache's length, in steps of 256 cells: passes must cross one.
 ONE_ROW_SAMPLES = 5
-STREAM_TRIALS = 2
+MOST_STREAM_TRIALS = 5
+CLEAR_WIN, CLEAR_LOSS = 0.9, 1.1  # Streamed time, over unstreamed.
 PROBE_WORK = 80  # About what a probe reports to its progress bar in all.
 
 # Ordinary words wake the experts of a mixture as real text does, and one repeated token would not.
@@ -102,11 +103,17 @@ class _Probe:
         if model.on_gpu or not model.context.streams or not any(matrix.type in STREAMED_TYPES for matrix in matrices):
             return False
         logits, seconds = {}, {True: math.inf, False: math.inf}
-        for streamed in (True, False) * STREAM_TRIALS:
-            model.streamed = streamed
-            logits[streamed] = self._from_start(width, False)
-            seconds[streamed] = min(seconds[streamed], self._seconds[width, False][-1])
-        return np.array_equal(logits[True], logits[False]) and seconds[True] < seconds[False]
+        # Live passes cannot correct this choice. A busy machine hides the gain, so a tie goes to the streams.
+        for trial in range(1, MOST_STREAM_TRIALS + 1):
+            for streamed in (True, False):
+                model.streamed = streamed
+                logits[streamed] = self._from_start(width, False)
+                seconds[streamed] = min(seconds[streamed], self._seconds[width, False][-1])
+            if not np.array_equal(logits[True], logits[False]):
+                return False
+            if trial > 1 and seconds[True] < CLEAR_WIN * seconds[False]:
+                break
+        return seconds[True] < CLEAR_LOSS * seconds[False]
 
     def pair(self, wanted: bool) -> None:
         self._model.paired = wanted
