@@ -7,8 +7,8 @@ from contextlib import contextmanager
 
 @contextmanager
 def noting(numbers: Iterable[int], arrived: list[int]) -> Iterator[None]:
-    """These signals go to `arrived` instead of to their Python handlers. One with no handler acts as ever."""
-    handlers = {number: handler for number in numbers if callable(handler := signal.getsignal(number))}
+    """These signals go to `arrived` instead of to their handlers, unless Python could not put a handler back."""
+    handlers = {number: handler for number in numbers if (handler := signal.getsignal(number)) is not None}
     try:
         for number in handlers:
             signal.signal(number, lambda number, frame: arrived.append(number))
