@@ -52,15 +52,19 @@ class DraftModel:
     @property
     def unread(self) -> int:
         """Tokens that must be read before the next guess, the newest included."""
+        return self.unread_of_prompt + self.unread_after_prompt
+
+    @property
+    def unread_after_prompt(self) -> int:
         if self._rows:
             return 0
         if self._has_read_prompt:
             return self._length - self._skipped - self._model.length
-        return self.unread_of_prompt + (0 if self._outgrows_context() else self._length - len(self._prompt))
+        return 0 if self._outgrows_context() else self._length - len(self._prompt)
 
     @property
     def unread_of_prompt(self) -> int:
-        """Those among `unread` that would be read as a prompt is."""
+        """Those among `unread` that would be read as a prompt is. Under --cache, asking lists the stored prompts."""
         if self._has_read_prompt:
             return 0
         return self._window_size() if self._outgrows_context() else self._model.unread(self._prompt)

@@ -102,9 +102,8 @@ class Planner:
         saving_per_token = (gain - prices.of_draft_rows(draft.timed, 1)) / tokens
         if saving_per_token <= 0:
             return False
-        stats, of_prompt = self._target.stats, draft.unread_of_prompt
-        rest = max(0, draft.unread - of_prompt - FOLDED_ROWS)
-        price = prices.of_prompt(draft.timed, of_prompt) + prices.of_draft_rows(draft.timed, rest)
+        stats, rest = self._target.stats, max(0, draft.unread_after_prompt - FOLDED_ROWS)
+        price = prices.of_prompt(draft.timed, draft.unread_of_prompt) + prices.of_draft_rows(draft.timed, rest)
         if stats.generated_tokens < SHORT_ANSWER:
             risk = price - saving_per_token * (SHORT_ANSWER - stats.generated_tokens)
             if risk > prices.rate * max(RISKED_SECONDS, RISKED_SHARE * stats.prefill_seconds):

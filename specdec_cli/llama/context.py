@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from specdec_cli.decoding.model import Logits
 from specdec_cli.errors import SpecdecError
+from specdec_cli.llama.ggml import TYPE_IDS
 from specdec_cli.llama.kernels import rewriter, row_kernel_switch
 from specdec_cli.llama.library import llama_cpp, take_errors
 from specdec_cli.llama.row_pairs import RowPairs
@@ -21,7 +22,6 @@ State = NDArray[np.uint8]
 Hidden = NDArray[np.float32]  # The rows that a model hands to its MTP head.
 
 MAX_OUTPUTS = 64  # Sizes the reserved logits. It must not be below the number of sequences.
-CACHE_TYPES = {"f32": 0, "f16": 1, "q4_0": 2, "q4_1": 3, "q5_0": 6, "q5_1": 7, "q8_0": 8, "bf16": 30}
 
 
 class ContextShape(NamedTuple):
@@ -41,8 +41,8 @@ class Context:
         params.n_batch = params.n_ubatch = shape.batch_rows
         params.n_seq_max, params.n_rs_seq, params.n_outputs_max = shape.sequences, shape.snapshots, MAX_OUTPUTS
         params.n_threads = params.n_threads_batch = weights.placement.threads
-        params.type_k = CACHE_TYPES[weights.placement.cache_type_k]
-        params.type_v = CACHE_TYPES[weights.placement.cache_type_v]
+        params.type_k = TYPE_IDS[weights.placement.cache_type_k]
+        params.type_v = TYPE_IDS[weights.placement.cache_type_v]
         params.kv_unified = params.swa_full = True
         if shape.mtp_head:
             params.ctx_type = llama_cpp.LLAMA_CONTEXT_TYPE_MTP

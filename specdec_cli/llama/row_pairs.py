@@ -8,10 +8,11 @@ and longer rows suit the CPU's prefetcher.
 import numpy as np
 from numpy.typing import NDArray
 
+from specdec_cli.llama.ggml import TYPE_IDS
 from specdec_cli.llama.graph import COPY, PRODUCT, Integers, Tensors, new_tensors
 from specdec_cli.llama.splicing import F32, FLOAT_BYTES, TILE_ROWS, Splicer, Steps, interleaving
 
-F16, BF16 = 1, 30
+F16, BF16 = TYPE_IDS["f16"], TYPE_IDS["bf16"]
 CACHE_LINE = 64
 REGISTER_VALUES = 32  # At most.
 

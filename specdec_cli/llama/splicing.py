@@ -11,9 +11,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from specdec_cli.llama import graph
+from specdec_cli.llama.ggml import TYPE_IDS
 from specdec_cli.llama.graph import Integers, Tensors, addresses_of, new_tensors, read_tensors
 
-F32, FLOAT_BYTES = 0, 4
+F32, FLOAT_BYTES = TYPE_IDS["f32"], 4
 TILE_ROWS = 4  # ggml's matrix kernels read this many rows of weights side by side.
 
 
@@ -55,10 +56,8 @@ class Splicer(ABC):
         if not (plan := self._plans[key]):
             return addresses
         # llama.cpp builds its graph anew for each width, so the tensors and the memory around a product move.
-        plan.steps.read["src"][:, 0], plan.steps.write["data"] = (
-            nodes["src"][plan.places, 1],
-            nodes["data"][plan.places],
-        )
+        plan.steps.read["src"][:, 0] = nodes["src"][plan.places, 1]
+        plan.steps.write["data"] = nodes["data"][plan.places]
         return np.concatenate([addresses, plan.added])[plan.order]
 
     def _plan(self, nodes: Tensors, places: Integers) -> _Plan | None:

@@ -15,10 +15,11 @@ from functools import cache
 import numpy as np
 from numpy.typing import NDArray
 
+from specdec_cli.llama.ggml import TYPE_IDS
 from specdec_cli.llama.graph import COPY, PRODUCT, Integers, Tensors, addresses_of, new_tensors
 from specdec_cli.llama.splicing import F32, FLOAT_BYTES, TILE_ROWS, Splicer, Steps, interleaving
 
-Q5_0, Q8_0 = 6, 8
+Q5_0, Q8_0 = TYPE_IDS["q5_0"], TYPE_IDS["q8_0"]
 STREAMED_TYPES = (Q5_0, Q8_0)  # The kernel's other types are repacked on loading, and are then read in order.
 WIDEST_STREAMED = 12  # A wider pass waits for arithmetic.
 ROWS_PER_STREAM = 32
