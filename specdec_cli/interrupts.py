@@ -4,6 +4,8 @@ import signal
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
+_STOP_SIGNALS = [number for number in signal.Signals if number.name in ("SIGINT", "SIGTERM", "SIGHUP")]
+
 
 @contextmanager
 def noting(numbers: Iterable[int], arrived: list[int]) -> Iterator[None]:
@@ -16,3 +18,15 @@ def noting(numbers: Iterable[int], arrived: list[int]) -> Iterator[None]:
     finally:
         for number, handler in handlers.items():
             signal.signal(number, handler)
+
+
+@contextmanager
+def deferred() -> Iterator[None]:
+    """Signals that would stop the program arrive when the block has ended."""
+    arrived: list[int] = []
+    try:
+        with noting(_STOP_SIGNALS, arrived):
+            yield
+    finally:
+        for number in arrived:
+            signal.raise_signal(number)

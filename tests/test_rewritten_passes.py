@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 from specdec_cli.decoding.model import COMMITTED
-from specdec_cli.llama import ggml, graph, kernels, streams
+from specdec_cli.llama import ggml, graph, streams
 from specdec_cli.llama.header import Header
 from specdec_cli.llama.library import llama_cpp
 from specdec_cli.llama.model import LlamaModel
@@ -37,7 +37,7 @@ def load(tiny):
             model = LlamaModel(weights, 4096, is_target=True)
             stack.callback(model.close)
             model.reserve(1000)  # Or the prompt would replace the context, and what a test has patched in it.
-            if not model.context.streams:
+            if not model.context.rewriter:
                 pytest.skip("this build of llama.cpp hides its backends")
             return model
 
@@ -58,7 +58,7 @@ def added_nodes(monkeypatch):
 
 
 def rewrite_with(model, rewrite):
-    model.context.streams = kernels.rewriter(model.context.handle, SimpleNamespace(rewrite=rewrite))
+    model.context.streams = SimpleNamespace(rewrite=rewrite)
 
 
 def logits_of(model, streamed, widths):
@@ -121,7 +121,7 @@ def test_a_paired_row_has_the_bits_of_a_padded_one(load, architecture, weights):
 def test_the_probe_pairs_float_rows_for_the_same_text_or_else_pads_them(load, exact, can_pair, narrowest):
     model = load(weights="F16")
     if not can_pair:
-        model.context.row_pairs = None
+        model.context.rewriter = None
     found = probe(model, exact, lambda amount: None)
     assert (found.paired, found.costs.widths[0], found.bit_exact) == (exact and can_pair, narrowest, exact)
 

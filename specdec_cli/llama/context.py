@@ -3,6 +3,7 @@
 import ctypes
 import os
 from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -11,10 +12,13 @@ from numpy.typing import NDArray
 
 from specdec_cli.decoding.model import Logits
 from specdec_cli.errors import SpecdecError
+from specdec_cli.llama.cache_by_head import CacheByHead
 from specdec_cli.llama.ggml import TYPE_IDS
+from specdec_cli.llama.graph import Rewrite
 from specdec_cli.llama.kernels import rewriter, row_kernel_switch
 from specdec_cli.llama.library import llama_cpp, take_errors
 from specdec_cli.llama.row_pairs import RowPairs
+from specdec_cli.llama.splicing import Splicer
 from specdec_cli.llama.streams import Streams
 from specdec_cli.llama.weights import Weights
 
@@ -62,8 +66,9 @@ class Context:
         self.cells: int = llama_cpp.llama_n_ctx(handle)
         self.snapshots: int = llama_cpp.llama_n_rs_seq(handle)
         self.use_row_kernels = row_kernel_switch(handle)
-        self.streams = rewriter(handle, Streams(weights.placement.threads))
-        self.row_pairs = rewriter(handle, RowPairs())
+        self.rewriter = rewriter(handle)
+        self.streams, self.row_pairs = Streams(weights.placement.threads), RowPairs()
+        self._by_head = CacheByHead(self.rewriter.forget if self.rewriter else lambda: None)
         self._make_batch(shape.batch_rows, shape.sequences)
 
     def _make_batch(self, rows: int, sequences: int) -> None:
@@ -77,6 +82,15 @@ class Context:
         arrays |= {"seq_id": self._id_rows, "logits": self._wants_logits}
         for name, array in arrays.items():
             setattr(self._batch, name, array.ctypes.data_as(type(getattr(self._batch, name))))
+
+    def rewriting(self, products: Splicer | None, cache_by_head: bool) -> AbstractContextManager[None]:
+        """Every `decode` goes inside this."""
+        rewrites: list[Rewrite] = [products.rewrite] if products else []
+        if cache_by_head:
+            rewrites.insert(0, self._by_head.rewrite)
+        else:
+            self._by_head.to_cell_order()
+        return self.rewriter.applying(rewrites) if self.rewriter and rewrites else nullcontext()
 
     def decode(
         self,
@@ -131,9 +145,11 @@ class Context:
 
     def clear(self) -> None:
         llama_cpp.llama_memory_clear(self._memory, False)
+        self._by_head.clear()
 
     def save(self, recurrent_part_only: bool = False) -> State:
         """The state of sequence 0."""
+        self._by_head.to_cell_order()
         flags = int(recurrent_part_only)
         state = np.empty(llama_cpp.llama_state_seq_get_size_ext(self.handle, 0, flags), np.uint8)
         if not llama_cpp.llama_state_seq_get_data_ext(self.handle, _byte_pointer(state), len(state), 0, flags):
@@ -141,12 +157,14 @@ class Context:
         return state
 
     def restore(self, state: State, recurrent_part_only: bool = False) -> None:
+        self._by_head.to_cell_order()
         flags = int(recurrent_part_only)
         if not llama_cpp.llama_state_seq_set_data_ext(self.handle, _byte_pointer(state), len(state), 0, flags):
             raise SpecdecError(f"Cannot restore the cache of {self._weights.header.path} ({take_errors()}). Lower -c.")
 
     def save_file(self, path: Path) -> None:
         """Like `save`, with no copy in memory."""
+        self._by_head.to_cell_order()
         no_tokens = (llama_cpp.llama_token * 1)()
         size = llama_cpp.llama_state_seq_save_file(self.handle, os.fsencode(path), 0, no_tokens, 0)
         if not size or size != path.stat().st_size:  # The last write may fail only as the file is closed.
@@ -154,6 +172,7 @@ class Context:
 
     def restore_file(self, path: Path) -> bool:
         """llama.cpp trusts the file, so check it first. Bytes after the state are ignored."""
+        self._by_head.to_cell_order()
         no_tokens, count = (llama_cpp.llama_token * 1)(), ctypes.byref(ctypes.c_size_t())
         return bool(llama_cpp.llama_state_seq_load_file(self.handle, os.fsencode(path), 0, no_tokens, 0, count))
 

@@ -1,16 +1,16 @@
 """ggml's compute graph as numpy records, and a way to have the CPU backend compute other nodes in its place."""
 
 import ctypes
-import signal
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from ctypes import c_int, c_uint64, c_void_p
+from dataclasses import dataclass, field
 from functools import partial
 from itertools import count
 from types import SimpleNamespace
+from typing import Any
 
 import numpy as np
-from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import ArrayLike, NDArray
 
 from specdec_cli import interrupts
@@ -31,7 +31,8 @@ TENSOR = np.dtype(
         ("op_params", np.int32, 16),
         ("flags", np.int32),
         ("src", np.intp, 10),
-        ("view", np.intp, 2),
+        ("view_of", np.intp),  # The tensor that owns the memory, or else 0.
+        ("view_offset", np.intp),
         ("data", np.intp),
         ("name", "S64"),
         ("extra", np.intp),  # Set for weights that were repacked.
@@ -40,8 +41,9 @@ TENSOR = np.dtype(
     align=True,
 )
 COMPUTE = 16  # A node without this flag is skipped.
-NO_OP, COPY, CONCAT, PRODUCT = (
-    next(op for op in count() if ggml.op_name(op) == name) for name in (b"NONE", b"DUP", b"CONCAT", b"MUL_MAT")
+NO_OP, COPY, CONCAT, PRODUCT, SET_ROWS, ATTENTION, *VIEWS = (
+    next(op for op in count() if ggml.op_name(op) == name)
+    for name in b"NONE DUP CONCAT MUL_MAT SET_ROWS FLASH_ATTN_EXT VIEW RESHAPE PERMUTE TRANSPOSE".split()
 )
 
 
@@ -67,15 +69,25 @@ class _Backend(ctypes.Structure):
 
 _Compute = ctypes.CFUNCTYPE(c_int, c_void_p, c_void_p)
 _FAILED = -1
-_STOP_SIGNALS = [number for number in signal.Signals if number.name in ("SIGINT", "SIGTERM", "SIGHUP")]
+
+
+def memory(address: int, size: int) -> NDArray[np.uint8]:
+    return _array(data=(address, False), shape=(size,), typestr="|u1")
+
+
+def _array(**interface: object) -> NDArray[Any]:
+    return np.asarray(SimpleNamespace(__array_interface__={**interface, "version": 3}))
 
 
 def read_tensors(addresses: Integers) -> Tensors:
     """Copies. Nothing that lies between them is touched."""
-    lowest = int(addresses.min())
-    memory = _memory(lowest, int(addresses.max()) - lowest + TENSOR.itemsize)
-    tensors: Tensors = sliding_window_view(memory, TENSOR.itemsize)[addresses - lowest].view(TENSOR)[:, 0]
-    return tensors
+    if not len(addresses):
+        return np.empty(0, TENSOR)
+    lowest, highest = int(addresses.min()), int(addresses.max())
+    at_every_byte = _array(
+        data=(lowest, True), shape=(highest - lowest + 1,), strides=(1,), typestr=f"|V{TENSOR.itemsize}"
+    )
+    return at_every_byte[addresses - lowest].view(TENSOR)
 
 
 def new_tensors(
@@ -106,48 +118,57 @@ def can_rewrite(backend: int) -> bool:
     return bool(_Backend.from_address(backend).device == ggml.backend_device(backend))
 
 
+@dataclass
+class _Pass:
+    """What a `Rewriter` shares with its callback, which must not keep it alive."""
+
+    rewrites: Sequence[Rewrite] = ()
+    error: Exception | None = None
+    graph_id: int | None = None  # llama.cpp runs the same graph again while the shape of its passes stays the same.
+    nodes: Integers = field(default_factory=lambda: np.empty(0, np.intp))
+
+
 class Rewriter:
-    def __init__(self, backend: int, rewrite: Rewrite) -> None:
+    def __init__(self, backend: int) -> None:
         self._backend = _Backend.from_address(backend)
         self._own_address = self._backend.graph_compute
-        self._errors: list[Exception] = []
-        self._callback = _Compute(partial(_compute, rewrite, _Compute(self._own_address), self._errors))
+        self._pass = _Pass()
+        self._callback = _Compute(partial(_compute, self._pass, _Compute(self._own_address)))
+
+    def forget(self) -> None:
+        """Have the next graph rewritten, even if it is the last one again."""
+        self._pass.graph_id = None
 
     @contextmanager
-    def in_place(self) -> Iterator[None]:
+    def applying(self, rewrites: Sequence[Rewrite]) -> Iterator[None]:
         """No exception may leave the callback: llama.cpp would get a random status, and crash. It is raised here.
 
         Signals wait too, since Python would run their handlers on entering the callback, outside any `try`.
         """
-        self._errors.clear()
-        arrived: list[int] = []
-        try:
-            with interrupts.noting(_STOP_SIGNALS, arrived):
-                self._backend.graph_compute = ctypes.cast(self._callback, c_void_p)
-                try:
-                    yield
-                finally:
-                    self._backend.graph_compute = self._own_address
-        finally:
-            for number in arrived:
-                signal.raise_signal(number)
-            if self._errors:
-                raise self._errors[0]
+        with interrupts.deferred():
+            if rewrites != self._pass.rewrites:
+                self.forget()
+            self._pass.rewrites, self._pass.error = rewrites, None
+            self._backend.graph_compute = ctypes.cast(self._callback, c_void_p)
+            try:
+                yield
+            finally:
+                self._backend.graph_compute = self._own_address
+                if self._pass.error:
+                    raise self._pass.error
 
 
-def _compute(
-    rewrite: Rewrite, own_compute: Callable[[int, int], int], errors: list[Exception], backend: int, address: int
-) -> int:
+def _compute(current: _Pass, own_compute: Callable[[int, int], int], backend: int, address: int) -> int:
     try:
         graph = _Graph.from_buffer_copy(_Graph.from_address(address))
-        nodes = rewrite(_memory(graph.nodes, graph.n_nodes * ctypes.sizeof(c_void_p)).view(np.intp))
-        graph.n_nodes, graph.nodes = len(nodes), nodes.ctypes.data
+        if graph.uid != current.graph_id:
+            current.graph_id = None
+            current.nodes = memory(graph.nodes, graph.n_nodes * ctypes.sizeof(c_void_p)).view(np.intp)
+            for rewrite in current.rewrites:
+                current.nodes = rewrite(current.nodes)
+            current.graph_id = graph.uid
+        graph.n_nodes, graph.nodes = len(current.nodes), current.nodes.ctypes.data
         return own_compute(backend, ctypes.addressof(graph))
     except Exception as error:
-        errors.append(error)
+        current.error = error
         return _FAILED
-
-
-def _memory(address: int, size: int) -> NDArray[np.uint8]:
-    interface = {"data": (address, True), "shape": (size,), "typestr": "|u1", "version": 3}
-    return np.asarray(SimpleNamespace(__array_interface__=interface))

@@ -5,7 +5,6 @@ from collections.abc import Callable
 
 from specdec_cli.llama import ggml, graph
 from specdec_cli.llama.library import llama_cpp
-from specdec_cli.llama.splicing import Splicer
 
 # llama.h has no way to a context's backends. llama_context::get_sched() has, where the build exports it.
 _GET_SCHEDULER = "_ZNK13llama_context9get_schedEv"
@@ -23,9 +22,9 @@ def row_kernel_switch(context: llama_cpp.llama_context_p) -> Callable[[bool], No
     return lambda wanted: set_reference_mode(cpu, wanted)
 
 
-def rewriter(context: llama_cpp.llama_context_p, splicer: Splicer) -> graph.Rewriter | None:
+def rewriter(context: llama_cpp.llama_context_p) -> graph.Rewriter | None:
     cpu = _cpu_backend(context)
-    return graph.Rewriter(cpu, splicer.rewrite) if cpu and graph.can_rewrite(cpu) else None
+    return graph.Rewriter(cpu) if cpu and graph.can_rewrite(cpu) else None
 
 
 def _cpu_backend(context: llama_cpp.llama_context_p) -> int | None:

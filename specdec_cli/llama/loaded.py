@@ -34,6 +34,7 @@ class LoadedModel:
             self.model.abandon()
             self.model.row_kernel_widths = kernels.row_kernel_widths
             self.model.streamed, self.model.paired = kernels.streamed, kernels.paired
+            self.model.by_head = kernels.by_head
         return kernels if learn else replace(kernels, costs=kernels.costs.as_stored())
 
     def kernels(self, role: str) -> Kernels:

@@ -1,7 +1,6 @@
 """A llama.cpp model as the loop sees it: prompts, padded passes over a tree, and a context that grows."""
 
 from collections.abc import Callable, Collection, Sequence
-from contextlib import nullcontext
 from itertools import pairwise
 from typing import TYPE_CHECKING
 
@@ -11,8 +10,8 @@ from specdec_cli.decoding.model import MAX_OPEN_ROWS, MAX_WIDTH, Logits
 from specdec_cli.errors import SpecdecError
 from specdec_cli.llama.caches import LANES, MAX_PARKED_CELLS, AttentionCache, Cache, RecurrentCache
 from specdec_cli.llama.context import Context, ContextShape, Hidden, State
-from specdec_cli.llama.graph import Rewriter
 from specdec_cli.llama.heads import MTP_ARCHITECTURES
+from specdec_cli.llama.splicing import Splicer
 from specdec_cli.llama.streams import WIDEST_STREAMED
 from specdec_cli.llama.weights import Weights
 from specdec_cli.reporting import Advance
@@ -43,7 +42,7 @@ class LlamaModel:
         self.text: list[int] = []  # The committed tokens.
         self.reused = 0  # The tokens of the latest prompt that needed no pass.
         self.row_kernel_widths: Collection[int] = ()
-        self.streamed = self.paired = False  # See `streams` and `row_pairs`.
+        self.streamed = self.paired = self.by_head = False  # See `streams`, `row_pairs` and `cache_by_head`.
         self.prefixes: Prefixes | None = None  # Without it, every prompt is read whole.
         self.follower: Follower | None = None
         self._shape = ContextShape(
@@ -165,8 +164,8 @@ class LlamaModel:
         assert len(self._open_tokens) <= MAX_OPEN_ROWS
         positions, sequences = self._cache.open([*parents, *range(last_row, last_row + padding)])
         by_rows = width in self.row_kernel_widths
-        rewriter = None if by_rows else self._rewriter(width)
-        logits = self._decode(padded, positions, outputs + padding, sequences, hidden, by_rows, rewriter)
+        splicer = None if by_rows else self._splicer(width)
+        logits = self._decode(padded, positions, outputs + padding, sequences, hidden, by_rows, splicer)
         if self.follower:
             self._open_hidden.append(self.context.hidden_rows())
         return logits[:outputs]
@@ -202,7 +201,7 @@ class LlamaModel:
         boundaries = [*range(0, last_pass, self._shape.batch_rows), last_pass, prompt_length]
         return [self.length, *(boundary for boundary in boundaries if boundary > self.length)]
 
-    def _rewriter(self, width: int) -> Rewriter | None:
+    def _splicer(self, width: int) -> Splicer | None:
         if width == 1:
             return self.context.row_pairs if self.paired else None
         return self.context.streams if self.streamed and width <= WIDEST_STREAMED else None
@@ -215,14 +214,14 @@ class LlamaModel:
         sequences: list[list[int]] | None = None,
         hidden: Hidden | None = None,
         row_kernels: bool = False,
-        rewriter: Rewriter | None = None,
+        splicer: Splicer | None = None,
     ) -> Logits:
         context = self.context
         if context.use_row_kernels:
             context.use_row_kernels(row_kernels)
         context.keep_hidden_rows(self.follower is not None or self._shape.mtp_head)
         try:
-            with rewriter.in_place() if rewriter else nullcontext():
+            with context.rewriting(splicer, self.by_head):
                 return context.decode(tokens, positions, outputs, sequences, hidden)
         except Exception:
             self.close()  # A failed pass may leave half its work in the cache, and other prompts may follow.

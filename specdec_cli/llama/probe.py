@@ -42,6 +42,7 @@ class Kernels:
     bit_exact: bool
     streamed: bool = False
     paired: bool = False
+    by_head: bool = False
 
 
 def probe(model: LlamaModel, exact: bool, advance: Advance) -> Kernels:
@@ -61,7 +62,7 @@ def _starts(model: LlamaModel) -> list[tuple[int, bool]]:
         return [(1, False)]
     # On x86 a lone float row has a kernel of its own. In BF16 a few rows can agree all the same, by chance.
     may_agree_as_it_is = model.on_gpu or platform.machine() not in ("x86_64", "AMD64")
-    can_pair = not model.on_gpu and model.context.row_pairs is not None
+    can_pair = not model.on_gpu and model.context.rewriter is not None
     starts = {(1, False): may_agree_as_it_is, (1, True): can_pair, (2, False): True}
     return [start for start, is_tried in starts.items() if is_tried]
 
@@ -91,16 +92,20 @@ class _Probe:
         if self._prefix:
             model.prefill(self._prefix, lambda amount: None)
             self._prefix_state = model.context.save()
-        model.streamed = model.paired = False
+        model.streamed = model.paired = model.by_head = False
         few_rows = self._widths[min(3, len(self._widths) - 1)]
-        self._from_start(few_rows, False)  # Pages the weights in.
+        expected = self._from_start(few_rows, False)  # Pages the weights in, too.
+        # A recurrent model saves its state for every rollback, and each save would put the cache back in cell order.
+        if model.context.rewriter and not model.on_gpu and not model.is_recurrent:
+            model.by_head = True
+            model.by_head = np.array_equal(self._from_start(few_rows, False), expected)
         model.streamed = self._streams_pay(few_rows)
         self._seconds.clear()
 
     def _streams_pay(self, width: int) -> bool:
         model = self._model
         matrices = (tensor for name, tensor in model.weights.header.all_tensors.items() if name.startswith("blk."))
-        if model.on_gpu or not model.context.streams or not any(matrix.type in STREAMED_TYPES for matrix in matrices):
+        if model.on_gpu or not model.context.rewriter or not any(matrix.type in STREAMED_TYPES for matrix in matrices):
             return False
         logits, seconds = {}, {True: math.inf, False: math.inf}
         # Live passes cannot correct this choice. A busy machine hides the gain, so a tie goes to the streams.
@@ -172,6 +177,7 @@ class _Probe:
             bit_exact,
             self._model.streamed,
             self._model.paired,
+            self._model.by_head,
         )
 
     def _typical(self, option: tuple[int, bool]) -> float:

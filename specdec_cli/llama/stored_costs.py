@@ -10,7 +10,7 @@ from specdec_cli.decoding.model import MAX_WIDTH
 from specdec_cli.llama.probe import Kernels
 from specdec_cli.storage import atomic_path, cache_folder
 
-_FLAGS = ("bit_exact", "streamed", "paired")
+_FLAGS = ("bit_exact", "streamed", "paired", "by_head")
 
 
 def costs_path(fingerprint: str, role: str) -> Path:
