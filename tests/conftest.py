@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.tiny_zoo import tiny  # noqa: F401
+from tests.tiny_zoo import rewritable, tiny  # noqa: F401
 
 
 @pytest.fixture(autouse=True)

@@ -4,7 +4,7 @@ import zlib
 
 import numpy as np
 
-HEADS, KV_HEADS, LAYERS, EXPERTS = 2, 1, 2, 4
+HEADS, KV_HEADS, LAYERS, EXPERTS = 4, 2, 2, 4  # With one KV head, every order of the cache would be the same.
 STATE, CONV, RANK = 32, 4, 32
 # No layer writes to column 0 of the residual stream, so it stays positive and the output matrix can use it as a bias.
 BIAS_INPUT = 2.0
@@ -17,7 +17,7 @@ class Builder:
 
     def __init__(self, seed, noise, width):
         self.seed, self.noise, self.width = seed, noise, width
-        self.head_width = width // HEADS
+        self.heads, self.head_width = HEADS, width // 2
         self.tensors = {}
         self.keys = {"embedding_length": width, "block_count": LAYERS, "attention.layer_norm_rms_epsilon": 1e-5}
 
@@ -51,13 +51,16 @@ class Builder:
         self.norms(final_norm)
 
     def attention(self, block, gain=1.0, normed=False, gated=False):
-        self.keys |= {"attention.head_count": HEADS, "attention.head_count_kv": KV_HEADS}
+        self.keys |= {"attention.head_count": self.heads, "attention.head_count_kv": KV_HEADS}
+        self.keys |= {"attention.key_length": self.head_width, "attention.value_length": self.head_width}
         # Sharp attention picks out single tokens. An average over the text would soon stop changing.
         sharpness = 3.0
-        self.matrix(f"{block}.attn_q", self.width * (1 + gated), self.width, gain=1.0 if normed else sharpness)
+        self.matrix(
+            f"{block}.attn_q", self.heads * self.head_width * (1 + gated), self.width, gain=1.0 if normed else sharpness
+        )
         self.matrix(f"{block}.attn_k", KV_HEADS * self.head_width, self.width)
         self.matrix(f"{block}.attn_v", KV_HEADS * self.head_width, self.width)
-        self.residual(f"{block}.attn_output", self.width, self.width, gain=gain)
+        self.residual(f"{block}.attn_output", self.width, self.heads * self.head_width, gain=gain)
         if normed:
             self.norms(f"{block}.attn_q_norm", size=self.head_width, gain=sharpness)
             self.norms(f"{block}.attn_k_norm", size=self.head_width)
@@ -115,6 +118,7 @@ def mamba(model, biases):
 
 
 def lfm2(model, biases):
+    model.heads = 2  # Its queries must be as wide as the model.
     model.embeddings(biases, final_norm="token_embd_norm")
     model.matrix("blk.0.shortconv.conv", model.width, 3)
     model.matrix("blk.0.shortconv.in_proj", 3 * model.width, model.width)

@@ -1,5 +1,6 @@
 """Tiny models that are written once and shared by the tests that run them through the engine."""
 
+from contextlib import ExitStack
 from dataclasses import replace
 
 import numpy as np
@@ -8,6 +9,9 @@ import pytest
 from specdec_cli.decoding.costs import CostTable
 from specdec_cli.engine import Engine
 from specdec_cli.llama import loaded
+from specdec_cli.llama.header import Header
+from specdec_cli.llama.model import LlamaModel
+from specdec_cli.llama.weights import Placement, Weights
 from specdec_cli.reporting import Reporter
 from tests.tiny_models import write_model
 
@@ -25,6 +29,24 @@ def tiny(tmp_path_factory, monkeypatch):
         return path if path.exists() else write_model(path, architecture, **options)
 
     return find
+
+
+@pytest.fixture
+def rewritable(tiny):
+    """Loads a tiny model without the engine, and so with every rewrite off."""
+    with ExitStack() as stack:
+
+        def load(architecture="llama", threads=1, cache_type="f16", **options):
+            weights = Weights(Header(tiny(architecture, **options)), Placement(threads, 0, cache_type, cache_type))
+            stack.callback(weights.close)
+            model = LlamaModel(weights, 4096, is_target=True)
+            stack.callback(model.close)
+            model.reserve(1000)  # Or the prompt would replace the context, and what a test has patched in it.
+            if not model.context.rewriter:
+                pytest.skip("this build of llama.cpp hides its backends")
+            return model
+
+        yield load
 
 
 def letters(count, seed=0):

@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 from specdec_cli.decoding.model import Logits
 from specdec_cli.errors import SpecdecError
+from specdec_cli.llama import mirrors
 from specdec_cli.llama.cache_by_head import CacheByHead
 from specdec_cli.llama.ggml import TYPE_IDS
 from specdec_cli.llama.graph import Rewrite
@@ -67,7 +68,8 @@ class Context:
         self.snapshots: int = llama_cpp.llama_n_rs_seq(handle)
         self.use_row_kernels = row_kernel_switch(handle)
         self.rewriter = rewriter(handle)
-        self.streams, self.row_pairs = Streams(weights.placement.threads), RowPairs()
+        self.streams = Streams(weights.placement.threads) if mirrors.ARE_POSSIBLE else None
+        self.row_pairs = RowPairs()
         self._by_head = CacheByHead(self.rewriter.forget if self.rewriter else lambda: None)
         self._make_batch(shape.batch_rows, shape.sequences)
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from specdec_cli.llama.library import llama_cpp
 
-TYPE_IDS = {"f32": 0, "f16": 1, "q4_0": 2, "q4_1": 3, "q5_0": 6, "q5_1": 7, "q8_0": 8, "bf16": 30}
+TYPE_IDS = {"f32": 0, "f16": 1, "q4_0": 2, "q4_1": 3, "q5_0": 6, "q5_1": 7, "q8_0": 8, "i32": 26, "bf16": 30}
 
 _LIBRARIES = [
     llama_cpp._ctypes_extensions.load_shared_library(name, llama_cpp.llama_cpp._base_path)

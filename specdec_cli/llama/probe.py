@@ -105,7 +105,8 @@ class _Probe:
     def _streams_pay(self, width: int) -> bool:
         model = self._model
         matrices = (tensor for name, tensor in model.weights.header.all_tensors.items() if name.startswith("blk."))
-        if model.on_gpu or not model.context.rewriter or not any(matrix.type in STREAMED_TYPES for matrix in matrices):
+        can_stream = not model.on_gpu and model.context.rewriter and model.context.streams
+        if not can_stream or not any(matrix.type in STREAMED_TYPES for matrix in matrices):
             return False
         logits, seconds = {}, {True: math.inf, False: math.inf}
         # Live passes cannot correct this choice. A busy machine hides the gain, so a tie goes to the streams.

@@ -45,4 +45,4 @@ class RowPairs(Splicer):
 
         write, scattered = interleaving(sums_at, joined, pairs, widths)
         kept_alive = (*zeros.values(), results, inputs, paired, scattered)
-        return Steps(first, second, sums, write, np.arange(len(weights)), kept_alive)
+        return Steps([first, second], sums, write, np.arange(len(weights)), kept_alive)

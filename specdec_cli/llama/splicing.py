@@ -21,8 +21,7 @@ TILE_ROWS = 4  # ggml's matrix kernels read this many rows of weights side by si
 class Steps(NamedTuple):
     """The nodes for each product, in the order in which they run."""
 
-    read: Tensors  # Its source is set to the product's inputs.
-    copy: Tensors
+    prepare: Sequence[Tensors]  # The source of the first is set to the product's inputs.
     multiply: Tensors
     write: Tensors  # Its data is set to the product's.
     multiplies_for: Integers  # A product may have several such nodes.
@@ -56,7 +55,7 @@ class Splicer(ABC):
         if not (plan := self._plans[key]):
             return addresses
         # llama.cpp builds its graph anew for each width, so the tensors and the memory around a product move.
-        plan.steps.read["src"][:, 0] = nodes["src"][plan.places, 1]
+        plan.steps.prepare[0]["src"][:, 0] = nodes["src"][plan.places, 1]
         plan.steps.write["data"] = nodes["data"][plan.places]
         return np.concatenate([addresses, plan.added])[plan.order]
 
@@ -67,10 +66,13 @@ class Splicer(ABC):
         chosen = _is_plain(products, weights, inputs) & self.applies(weights, widths)
         if not chosen.any():
             return None
-        places, steps = places[chosen], self.steps(weights[chosen], widths[chosen])
-        added = np.concatenate([addresses_of(step) for step in (steps.read, steps.copy, steps.multiply, steps.write)])
-        order = np.concatenate([np.arange(len(nodes)), places, places, places[steps.multiplies_for], places])
-        order = order.argsort(kind="stable")
+        try:
+            places, steps = places[chosen], self.steps(weights[chosen], widths[chosen])
+        except OSError:  # A sandbox or a limit refused some memory. The pass is right without the rewrite.
+            return None
+        added = np.concatenate([addresses_of(step) for step in (*steps.prepare, steps.multiply, steps.write)])
+        positions = [np.arange(len(nodes)), *[places] * len(steps.prepare), places[steps.multiplies_for], places]
+        order = np.concatenate(positions).argsort(kind="stable")
         return _Plan(places, steps, added, order[~np.isin(order, places)])
 
 
