@@ -4,12 +4,12 @@ from specdec_cli.decoding.costs import MAX_EVIDENCE, CostTable
 from specdec_cli.llama.probe import WIDTHS
 from specdec_cli.pairs.simulation import Machine
 
-_CPU_DRAFT = {1: 8, 2: 10.5, 3: 13, 4: 15.5, 6: 21, 8: 25, 16: 40, 32: 70}
+_CPU_DRAFT = {1: 8.3, 2: 9.8, 3: 12.5, 4: 14.5, 6: 19, 8: 22.5, 16: 39, 32: 70}
 _GPU_DRAFT = {rows: 1.5 + 0.02 * rows for rows in WIDTHS}
 
 CURVES = {
     # SmolLM2 1.7B and 135M on two cores.
-    "q8": ({1: 72, 2: 85, 3: 97, 4: 110, 5: 134, 6: 153, 8: 185, 12: 262, 16: 345, 32: 635}, _CPU_DRAFT),
+    "q8": ({1: 72, 2: 80, 3: 95, 4: 106, 5: 133, 6: 147, 8: 183, 12: 265, 16: 350, 32: 635}, _CPU_DRAFT),
     "q8-unstreamed": ({1: 62, 2: 105, 3: 115, 4: 124, 5: 180, 6: 215, 8: 190, 12: 270, 16: 355, 32: 680}, _CPU_DRAFT),
     "f16": ({1: 133, 2: 148, 3: 160, 4: 170, 5: 185, 6: 199, 8: 250, 12: 327, 16: 410, 32: 790}, _CPU_DRAFT),
     "f16-padded": ({2: 148, 3: 160, 4: 170, 5: 185, 6: 199, 8: 250, 12: 327, 16: 410, 32: 790}, _CPU_DRAFT),
