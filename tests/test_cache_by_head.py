@@ -9,7 +9,9 @@ import pytest
 from specdec_cli.decoding.model import COMMITTED
 from specdec_cli.llama import cache_by_head, graph
 from specdec_cli.llama.probe import probe
-from tests.tiny_zoo import letters
+from specdec_cli.request import Request
+from specdec_cli.settings import Settings
+from tests.tiny_zoo import engine_for, letters
 
 TEXT = list(letters(700).encode())
 
@@ -96,24 +98,46 @@ def test_it_can_be_turned_off_and_on_between_passes_of_one_graph(twins):
         assert np.array_equal(grow(usual), grow(model))
 
 
+def test_a_graph_that_is_reused_after_a_clear_still_saves_in_cell_order(twins):
+    usual, model = twins()
+    for length in (20, 20):
+        assert np.array_equal(read_prompt(usual, length), read_prompt(model, length))
+    assert np.array_equal(usual.context.save(), model.context.save())
+
+
+@pytest.mark.parametrize(
+    ("field", "index", "change"),
+    [("data", (), 64), ("ne", 2, -1), ("ne", 3, 1), ("nb", 1, 64), ("nb", 2, 2)],
+)
+def test_a_view_of_part_of_the_cache_is_refused(twins, monkeypatch, field, index, change):
+    (_, model), seen, are_plain = twins(), [], cache_by_head._are_plain
+    monkeypatch.setattr(cache_by_head, "_are_plain", lambda views: seen.append(views.copy()) or are_plain(views))
+    read_prompt(model, 20)
+    views = seen[0]
+    assert are_plain(views)
+    views[field][:1].T[index] += change
+    assert not are_plain(views)
+
+
 def test_a_cache_of_floats_is_left_alone(twins, moves):
     """llama.cpp converts it in each pass, and attends to the copy."""
     usual, model = twins(cache_type="f32")
     assert np.array_equal(read_prompt(usual, 100), read_prompt(model, 100))
     assert np.array_equal(usual.context.save(), model.context.save())
     assert moves == []
+    assert not probe(model, True, lambda amount: None).by_head
 
 
 def test_another_reader_of_the_cache_gets_it_in_cell_order_for_good(twins, moves, monkeypatch):
     usual, model = twins()
     assert np.array_equal(read_prompt(usual, 100), read_prompt(model, 100))
-    model.context._by_head._plans.clear()
+    model.context.cache_order._plans.clear()
     monkeypatch.setattr(graph, "VIEWS", graph.VIEWS[1:])  # Each view of the cache now looks like a reader.
     for _ in range(3):
         assert np.array_equal(grow(usual), grow(model))
         monkeypatch.undo()
     assert np.array_equal(usual.context.save(), model.context.save())
-    assert set(moves) == {False} and not model.context._by_head._by_head
+    assert set(moves) == {False} and not model.context.cache_order.is_in_effect
 
 
 def test_ctrl_c_waits_until_the_whole_cache_is_in_one_order(twins, monkeypatch):
@@ -132,6 +156,14 @@ def test_ctrl_c_waits_until_the_whole_cache_is_in_one_order(twins, monkeypatch):
 @pytest.mark.parametrize(("architecture", "chosen"), [("llama", True), ("gemma3", True), ("qwen35", False)])
 def test_the_probe_chooses_it_unless_the_model_is_recurrent(rewritable, architecture, chosen):
     assert probe(rewritable(architecture), True, lambda amount: None).by_head == chosen
+
+
+def test_a_later_run_takes_the_choice_from_the_stored_probe(tiny):
+    settings = Settings(model=str(tiny()), strategy="plain", max_tokens=3)
+    for _ in range(2):
+        with engine_for(settings) as engine:
+            list(engine.run(Request(settings, ["Hello"])))
+            assert engine.lineup.target_model.context.cache_order.is_in_effect
 
 
 def test_the_probe_refuses_it_if_a_bit_changes(rewritable, monkeypatch):

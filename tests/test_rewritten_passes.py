@@ -3,7 +3,6 @@
 import ctypes
 import gc
 import mmap
-import os
 import platform
 import signal
 from itertools import cycle
@@ -89,10 +88,7 @@ def test_streams_need_not_divide_evenly_among_the_threads(rewritable, added_node
 
 
 def test_a_pass_runs_unstreamed_where_memory_cannot_be_mirrored(rewritable, added_nodes, monkeypatch):
-    def refuse(name):
-        raise PermissionError
-
-    monkeypatch.setattr(os, "memfd_create", refuse)
+    monkeypatch.setattr(mirrors._LIBC, "memfd_create", lambda name, flags: -1)
     model = rewritable()
     assert np.array_equal(logits_of(model, True, [4, 4]), logits_of(model, False, [4, 4]))
     assert set(added_nodes) == {0}
@@ -120,6 +116,15 @@ def test_a_graph_that_llama_cpp_reuses_is_rewritten_once(rewritable, added_nodes
         model.extend(TEXT[:width], range(COMMITTED, width - 1), width, width)
         model.commit([])
     assert len(added_nodes) == 3
+
+
+def test_a_reused_graph_is_rewritten_again_when_the_rewrites_change(rewritable, added_nodes):
+    model = rewritable()
+    model.by_head = True
+    for model.streamed in (False, True):
+        model.extend(TEXT[:4], range(COMMITTED, 3), 4, 4)
+        model.commit([])
+    assert len(added_nodes) == 1
 
 
 @pytest.mark.parametrize("weights", ["F16", "BF16", "F32"])

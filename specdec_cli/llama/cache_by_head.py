@@ -39,13 +39,17 @@ class CacheByHead:
         self._is_empty = True
         self._gave_up = False
 
+    @property
+    def is_in_effect(self) -> bool:
+        return bool(self._by_head)
+
     def clear(self) -> None:
         self._forget_graph()
         self._by_head, self._is_empty = {}, True
 
     def to_cell_order(self) -> None:
         """Must come before llama.cpp touches the cache in any way but a pass that goes through `rewrite`."""
-        self._is_empty = False
+        self._is_empty = False  # Whatever comes next may fill it.
         if self._by_head:
             with interrupts.deferred():
                 self._forget_graph()
@@ -63,8 +67,9 @@ class CacheByHead:
             return addresses
         self._plans[key] = plan
         np.copyto(_words(plan.copies), _words(read_tensors(plan.originals)), where=plan.unedited_words)
-        for owner in () if self._is_empty else plan.views.keys() - self._by_head.keys():
-            _move(plan.views[owner], by_head=True)
+        if not self._is_empty:
+            for owner in plan.views.keys() - self._by_head.keys():
+                _move(plan.views[owner], by_head=True)
         self._by_head |= plan.views
         self._is_empty = False
         return plan.nodes

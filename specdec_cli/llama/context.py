@@ -70,7 +70,7 @@ class Context:
         self.rewriter = rewriter(handle)
         self.streams = Streams(weights.placement.threads) if mirrors.ARE_POSSIBLE else None
         self.row_pairs = RowPairs()
-        self._by_head = CacheByHead(self.rewriter.forget if self.rewriter else lambda: None)
+        self.cache_order = CacheByHead(self.rewriter.forget if self.rewriter else lambda: None)
         self._make_batch(shape.batch_rows, shape.sequences)
 
     def _make_batch(self, rows: int, sequences: int) -> None:
@@ -89,9 +89,9 @@ class Context:
         """Every `decode` goes inside this."""
         rewrites: list[Rewrite] = [products.rewrite] if products else []
         if cache_by_head:
-            rewrites.insert(0, self._by_head.rewrite)
+            rewrites.insert(0, self.cache_order.rewrite)
         else:
-            self._by_head.to_cell_order()
+            self.cache_order.to_cell_order()
         return self.rewriter.applying(rewrites) if self.rewriter and rewrites else nullcontext()
 
     def decode(
@@ -147,11 +147,11 @@ class Context:
 
     def clear(self) -> None:
         llama_cpp.llama_memory_clear(self._memory, False)
-        self._by_head.clear()
+        self.cache_order.clear()
 
     def save(self, recurrent_part_only: bool = False) -> State:
         """The state of sequence 0."""
-        self._by_head.to_cell_order()
+        self.cache_order.to_cell_order()
         flags = int(recurrent_part_only)
         state = np.empty(llama_cpp.llama_state_seq_get_size_ext(self.handle, 0, flags), np.uint8)
         if not llama_cpp.llama_state_seq_get_data_ext(self.handle, _byte_pointer(state), len(state), 0, flags):
@@ -159,14 +159,14 @@ class Context:
         return state
 
     def restore(self, state: State, recurrent_part_only: bool = False) -> None:
-        self._by_head.to_cell_order()
+        self.cache_order.to_cell_order()
         flags = int(recurrent_part_only)
         if not llama_cpp.llama_state_seq_set_data_ext(self.handle, _byte_pointer(state), len(state), 0, flags):
             raise SpecdecError(f"Cannot restore the cache of {self._weights.header.path} ({take_errors()}). Lower -c.")
 
     def save_file(self, path: Path) -> None:
         """Like `save`, with no copy in memory."""
-        self._by_head.to_cell_order()
+        self.cache_order.to_cell_order()
         no_tokens = (llama_cpp.llama_token * 1)()
         size = llama_cpp.llama_state_seq_save_file(self.handle, os.fsencode(path), 0, no_tokens, 0)
         if not size or size != path.stat().st_size:  # The last write may fail only as the file is closed.
@@ -174,7 +174,7 @@ class Context:
 
     def restore_file(self, path: Path) -> bool:
         """llama.cpp trusts the file, so check it first. Bytes after the state are ignored."""
-        self._by_head.to_cell_order()
+        self.cache_order.to_cell_order()
         no_tokens, count = (llama_cpp.llama_token * 1)(), ctypes.byref(ctypes.c_size_t())
         return bool(llama_cpp.llama_state_seq_load_file(self.handle, os.fsencode(path), 0, no_tokens, 0, count))
 

@@ -161,7 +161,7 @@ class Rewriter:
 def _compute(current: _Pass, own_compute: Callable[[int, int], int], backend: int, address: int) -> int:
     try:
         graph = _Graph.from_buffer_copy(_Graph.from_address(address))
-        if graph.uid != current.graph_id:
+        if not graph.uid or graph.uid != current.graph_id:
             current.graph_id = None
             current.nodes = memory(graph.nodes, graph.n_nodes * ctypes.sizeof(c_void_p)).view(np.intp)
             for rewrite in current.rewrites:

@@ -98,7 +98,8 @@ class _Probe:
         # A recurrent model saves its state for every rollback, and each save would put the cache back in cell order.
         if model.context.rewriter and not model.on_gpu and not model.is_recurrent:
             model.by_head = True
-            model.by_head = np.array_equal(self._from_start(few_rows, False), expected)
+            agrees = np.array_equal(self._from_start(few_rows, False), expected)
+            model.by_head = agrees and model.context.cache_order.is_in_effect
         model.streamed = self._streams_pay(few_rows)
         self._seconds.clear()
 
