@@ -85,8 +85,7 @@ class Context:
         for name, array in arrays.items():
             setattr(self._batch, name, array.ctypes.data_as(type(getattr(self._batch, name))))
 
-    def rewriting(self, products: Splicer | None, cache_by_head: bool) -> AbstractContextManager[None]:
-        """Every `decode` goes inside this."""
+    def _rewriting(self, products: Splicer | None, cache_by_head: bool) -> AbstractContextManager[None]:
         rewrites: list[Rewrite] = [products.rewrite] if products else []
         if cache_by_head:
             rewrites.insert(0, self.cache_order.rewrite)
@@ -101,6 +100,8 @@ class Context:
         outputs: int,
         sequences: Sequence[Sequence[int]] | None = None,
         hidden: Hidden | None = None,
+        products: Splicer | None = None,
+        cache_by_head: bool = False,
     ) -> Logits:
         """One pass, on sequence 0 unless each row's `sequences` are given. Waits for the device.
 
@@ -115,7 +116,9 @@ class Context:
         for row, ids in enumerate(sequences or ()):
             self._id_counts[row], self._ids[row, : len(ids)] = len(ids), ids
         self._batch.embd = None if hidden is None else hidden.ctypes.data_as(ctypes.POINTER(ctypes.c_float))
-        if code := llama_cpp.llama_decode(self.handle, self._batch):
+        with self._rewriting(products, cache_by_head):
+            code = llama_cpp.llama_decode(self.handle, self._batch)
+        if code:
             raise SpecdecError(
                 f"llama.cpp failed to run {self._weights.header.path} (code {code}: {take_errors()}). "
                 "If memory ran out, lower -c, -ngl or -ngld."

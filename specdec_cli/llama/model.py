@@ -221,8 +221,7 @@ class LlamaModel:
             context.use_row_kernels(row_kernels)
         context.keep_hidden_rows(self.follower is not None or self._shape.mtp_head)
         try:
-            with context.rewriting(splicer, self.by_head):
-                return context.decode(tokens, positions, outputs, sequences, hidden)
+            return context.decode(tokens, positions, outputs, sequences, hidden, splicer, self.by_head)
         except Exception:
             self.close()  # A failed pass may leave half its work in the cache, and other prompts may follow.
             raise
