@@ -50,7 +50,7 @@ def check_rollback(engine: Engine, settings: Settings) -> Finding:
     difference = float(np.abs(plain - drafted).max())
     if not difference:
         return Finding("rollback", True, f"the logits of {len(plain)} tokens are the same bit for bit")
-    bit_exact = engine.lineup.target.kernels(target_role(settings)).bit_exact
+    bit_exact = engine.lineup.target.calibration(target_role(settings)).bit_exact
     is_rounding = not bit_exact and bool((plain - drafted).std() < ROUNDING_SHARE * plain.std())
     # Other wrong guesses in passes of the same shapes round alike, so any change is a trace that they left.
     # That needs a device that repeats itself, and no experts, whose kernels depend on what the other rows wake.

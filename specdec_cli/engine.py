@@ -52,9 +52,9 @@ class Engine:
     def get_ready(self, settings: Settings) -> None:
         """Probe now whatever a run with these settings would."""
         started = time.perf_counter()
-        self.lineup.target.kernels(target_role(settings))
+        self.lineup.target.calibration(target_role(settings))
         for loaded in filter(None, self.lineup.drafts_for(settings)):
-            loaded.kernels("draft")
+            loaded.calibration("draft")
         self._stats.load_seconds += time.perf_counter() - started
 
     def run(self, request: Request) -> Iterator[Round]:
@@ -96,10 +96,10 @@ class Engine:
         return self._timed(self.lineup.target, target_role(settings))
 
     def _timed(self, loaded: LoadedModel, role: str) -> TimedModel:
-        kernels = loaded.start_run(role, self.learn)
+        calibration = loaded.start_run(role, self.learn)
         if loaded is self.lineup.target:
-            self._stats.bit_exact, self._stats.target_device = kernels.bit_exact, loaded.weights.device
-        return TimedModel(loaded.model, kernels.costs, self._stats, reporter=self.reporter)
+            self._stats.bit_exact, self._stats.target_device = calibration.bit_exact, loaded.weights.device
+        return TimedModel(loaded.model, calibration.costs, self._stats, reporter=self.reporter)
 
     def _draft_models(
         self, settings: Settings, rule: MatchRule, prompt: Sequence[int]

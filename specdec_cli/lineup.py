@@ -9,6 +9,7 @@ from specdec_cli.errors import SpecdecError, UsageError
 from specdec_cli.llama import heads, threads
 from specdec_cli.llama.budget import plan_offload
 from specdec_cli.llama.header import Header
+from specdec_cli.llama.kernel_choice import choose_kernels
 from specdec_cli.llama.loaded import LoadedModel, load_weights
 from specdec_cli.llama.model import LlamaModel
 from specdec_cli.llama.mtp import MtpHead
@@ -42,6 +43,11 @@ def why_unfit_to_draft(target: Header, draft: Header) -> str | None:
     return why_not_a_model(draft) or why_not_a_draft(target, draft)
 
 
+def place(settings: Settings, thread_count: int, gpu_layers: int, notice: Callable[[str], None]) -> Placement:
+    kernels = choose_kernels(settings.kernels, gpu_layers, notice)
+    return Placement(thread_count, gpu_layers, settings.cache_type_k, settings.cache_type_v, kernels)
+
+
 class Lineup:
     """One target, and the drafts of every variant. The first variant's settings decide how they all load."""
 
@@ -62,8 +68,7 @@ class Lineup:
 
         self._drafts: dict[Slot, LoadedModel] = {}
         with ExitStack() as self._loaded:
-            placement = Placement(self.threads, offload.target, *cache_types)
-            weights = self._load(self._header, placement, load_mtp=BUILT_IN_HEAD in slots)
+            weights = self._load(self._header, offload.target, load_mtp=BUILT_IN_HEAD in slots)
             self.context_limit = settings.ctx_size or weights.trained_context or DEFAULT_CONTEXT
             self.target_model = LlamaModel(weights, self.context_limit, is_target=True)
             self.target = self._adopt(self.target_model)
@@ -133,17 +138,17 @@ class Lineup:
 
     def _load_draft(self, header: Header, gpu_layers: int) -> LoadedModel:
         is_head = heads.is_head_only(header)
-        placement = Placement(self.threads, gpu_layers, self._settings.cache_type_k, self._settings.cache_type_v)
-        weights = self._load(header, placement, load_mtp=is_head)
+        weights = self._load(header, gpu_layers, load_mtp=is_head)
         if is_head:
             return self._adopt(MtpHead(weights, self.context_limit + GUESS_ROOM))
         too_small = 0 < weights.trained_context < self.context_limit
         limit = weights.trained_context if too_small else self.context_limit + GUESS_ROOM
         return self._adopt(LlamaModel(weights, limit, is_target=False))
 
-    def _load(self, header: Header, placement: Placement, load_mtp: bool) -> Weights:
+    def _load(self, header: Header, gpu_layers: int, load_mtp: bool) -> Weights:
+        placement = place(self._settings, self.threads, gpu_layers, self._notice)
         with self._reporter.task(f"Loading {header.path.name}", 1):
-            weights = load_weights(header, placement, load_mtp)
+            weights = load_weights(header, placement, load_mtp, self._notice)
         self._loaded.callback(weights.close)
         return weights
 

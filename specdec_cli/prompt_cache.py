@@ -16,7 +16,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
-from specdec_cli.storage import atomic_path, cache_folder
+from specdec_cli.storage import atomic_path, cache_folder, make_private_folder
 
 _COUNT = _CHECKSUM = struct.Struct("<I")
 _CHUNK_BYTES = 1 << 20
@@ -94,8 +94,7 @@ class PromptCache:
             return
         destination = prompt_folder() / f"{self._prefix}-{hashlib.sha256(spelled).hexdigest()[:16]}.kv"
         try:
-            prompt_folder().mkdir(mode=0o700, parents=True, exist_ok=True)
-            prompt_folder().chmod(0o700)
+            make_private_folder(prompt_folder())
             with atomic_path(destination) as path:
                 path.touch(mode=0o600)
                 write(path)

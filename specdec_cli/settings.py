@@ -13,6 +13,7 @@ TREES, USE_NO_DRAFT = ("tree", "staged"), ("plain", "lookup")
 ACCEPT_RULES = ("match", "rejection", "relaxed")
 RULES_REFUSED = {"auto": ("rejection", "relaxed"), "plain": ("rejection", "relaxed"), "lookup": ("relaxed",)}
 CACHE_TYPES = ("f16", "f32", "bf16", "q8_0", "q5_1", "q5_0", "q4_1", "q4_0")
+KERNELS = ("specdec", "llama.cpp")
 MAX_TREE_NODES = 32
 INT32_MAX = 2**31 - 1
 
@@ -139,6 +140,7 @@ class Settings:
 
     ctx_size: int | None = _setting(_or("0", None, _between(int, 2, 2**24)))
     threads: int | None = _setting(_between(int, 1, 512))
+    kernels: str | None = _setting(_one_of(KERNELS))
     gpu_layers: int | None = _setting(_or("all", -1, _between(int, -1, INT32_MAX)))
     gpu_layers_draft: int | None = _setting(_or("all", -1, _between(int, -1, INT32_MAX)))
     cache_type_k: str = _setting(_one_of(CACHE_TYPES), "f16")

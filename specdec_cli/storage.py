@@ -1,5 +1,6 @@
 """The user cache folder. Everything in it is written atomically and is safe to delete."""
 
+import errno
 import os
 import sys
 from collections.abc import Iterator
@@ -11,6 +12,16 @@ import platformdirs
 
 def cache_folder() -> Path:
     return platformdirs.user_cache_path("specdec", appauthor=False)
+
+
+def make_private_folder(path: Path) -> None:
+    """Raises OSError if it belongs to another user."""
+    path.mkdir(mode=0o700, parents=True, exist_ok=True)
+    status = path.stat()
+    if sys.platform != "win32" and status.st_uid != os.geteuid():
+        raise PermissionError(errno.EPERM, "it belongs to another user", path)
+    if status.st_mode & 0o077:
+        path.chmod(0o700)
 
 
 @contextmanager

@@ -1,4 +1,4 @@
-"""Times a model's passes on the CPU, as specdec rewrites them and as llama.cpp builds them."""
+"""Times a model's passes on the CPU, on specdec's kernels and on llama.cpp's."""
 
 import statistics
 import time
@@ -11,17 +11,16 @@ import typer
 from specdec_cli.decoding.model import COMMITTED
 from specdec_cli.llama.header import Header
 from specdec_cli.llama.model import LlamaModel
-from specdec_cli.llama.probe import probe
 from specdec_cli.llama.weights import Placement, Weights
+from specdec_cli.settings import KERNELS
 
 
 def main(file: Path, widths: list[int], context: int = 150, threads: int = 2, repeats: int = 9) -> None:
-    weights = Weights(Header(file), Placement(threads))
-    # Each has a cache of its own, because the two keep it in different orders.
-    models = {name: LlamaModel(weights, weights.trained_context, is_target=True) for name in ("specdec", "llama.cpp")}
-    probe(models["specdec"], True, lambda amount: None)
-    for model in models.values():
-        model.row_kernel_widths = ()
+    models = {}
+    for kernels in KERNELS:
+        weights = Weights(Header(file), Placement(threads, kernels=kernels))
+        models[kernels] = model = LlamaModel(weights, weights.trained_context, is_target=True)
+        model.by_head = kernels == "specdec"
         model.prefill([100 + position % 100 for position in range(context)], lambda amount: None)
     seconds = defaultdict(list)
     for _, width, name in product(range(repeats), widths, models):

@@ -103,11 +103,11 @@ class Race:
 
     def _arms(self) -> list[Arm]:
         lineup, plan = self._engine.lineup, self._plan
-        kernels = lineup.target.kernels(target_role(plan.arms[0].settings))
-        widths = kernels.costs.widths
+        calibration = lineup.target.calibration(target_role(plan.arms[0].settings))
+        widths = calibration.costs.widths
         # The GPU may have had no room for the draft, and the lineup has said so.
         runnable = [arm for arm in plan.arms if lineup.can_run(arm.settings)] or plan.arms
-        arms = with_baseline(runnable, pads_single_rows=widths[0] > 1 or kernels.paired)
+        arms = with_baseline(runnable, pads_single_rows=widths[0] > 1)
         if plan.weighs_fast_math and widths[-1] < lineup.target_model.max_width:
             arms += [arm.with_fast_math() for arm in arms if arm.settings.method == "auto"][:1]
         for arm in arms:
@@ -143,7 +143,7 @@ class Race:
     def _warm_up(self, runners: Sequence[Runner]) -> int:
         """Costs are learned here, as earlier use would have, and frozen after. Returns how long the answers may be."""
         engine, plan = self._engine, self._plan
-        one_row = engine.lineup.target.kernels(target_role(plan.arms[0].settings)).costs.seconds(plan.depth)[0]
+        one_row = engine.lineup.target.calibration(target_role(plan.arms[0].settings)).costs.seconds(plan.depth)[0]
         tokens = max(2, min(WARM_UP_TOKENS, int(WARM_UP_SHARE * plan.seconds / len(runners) / one_row)))
         runs = []
         with self._reporter.task("Warming up", len(runners)) as advance:

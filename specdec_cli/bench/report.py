@@ -36,7 +36,7 @@ def make_report(engine: Engine, plan: Plan, outcome: Outcome, command_for: Calla
     advised, reasons = advise(arms, settings.fast_math)
     # The baseline may use fast math only to get at single rows.
     command = command_for(replace(own[advised].settings, fast_math=settings.fast_math))
-    kernels = lineup.target.kernels(target_role(settings))
+    calibration = lineup.target.calibration(target_role(settings))
     return {
         "format": FORMAT,
         "versions": {
@@ -51,14 +51,14 @@ def make_report(engine: Engine, plan: Plan, outcome: Outcome, command_for: Calla
             "memory_bytes": psutil.virtual_memory().total,
             "system": f"{platform.system()} {platform.machine()}",
         },
-        "target": _model(lineup.target) | {"bit_exact": kernels.bit_exact},
+        "target": _model(lineup.target) | {"bit_exact": calibration.bit_exact},
         "prompts": len({heat.case for heat in heats}),
         "max_tokens": outcome.max_tokens,
         "depth": plan.depth,
         "temp": engine.prompter.sampler(settings).temp,
         "seconds": outcome.seconds,
         "ended_by": outcome.ended_by,
-        **cost_curve(dict(zip(kernels.costs.widths, kernels.costs.seconds(plan.depth), strict=True))),
+        **cost_curve(dict(zip(calibration.costs.widths, calibration.costs.seconds(plan.depth), strict=True))),
         "arms": arms,
         "advice": {"arm": advised, "reasons": reasons, "command": command},
         "notices": outcome.notices,

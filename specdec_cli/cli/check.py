@@ -27,14 +27,14 @@ def check(flags: dict[str, Any], as_json: options.Json = False, quiet: options.Q
             findings = [check_rollback(engine, settings)]
             advance(1)
             findings += check_same_text(engine, settings)
-        weights, kernels = engine.lineup.target.weights, engine.lineup.target.kernels(target_role(settings))
+        weights, calibration = engine.lineup.target.weights, engine.lineup.target.calibration(target_role(settings))
         report: dict[str, Any] = {"model": weights.header.path.name, "architecture": weights.header.architecture}
-        report |= {"device": weights.device, "bit_exact": kernels.bit_exact, **cost_curve(kernels.costs.base)}
+        report |= {"device": weights.device, "bit_exact": calibration.bit_exact, **cost_curve(calibration.costs.base)}
     with reader_may_leave():
         if as_json:
             print_json(report | {"checks": [finding._asdict() for finding in findings]})
         else:
-            exactness = "bit-exact" if kernels.bit_exact else "not bit-exact: no two pass widths round alike"
+            exactness = "bit-exact" if calibration.bit_exact else "not bit-exact: no two pass widths round alike"
             lines = [f"{report['model']} ({report['architecture']}) on {report['device']}, {exactness}."]
             lines += [f"{'ok    ' if passed else 'FAILED'} {name}: {detail}." for name, passed, detail in findings]
             document.show([*map(document.Line, lines), cost_chart(report)])

@@ -59,6 +59,7 @@ DRAFTING = (
 MACHINE = (
     Flag("ctx_size", "N", "A limit on prompt plus answer. By default the context grows as needed.", ("-c",)),
     Flag("threads", "N", "By default, the cores that this process may use.", ("-t",)),
+    Flag("kernels", "NAME", "Whose CPU kernels run: specdec or llama.cpp. By default specdec, on x86."),
     Flag("gpu_layers", "N", "Layers on the GPU, for both models; -1 is all. By default, all that fit.", ("-ngl",)),
     Flag("gpu_layers_draft", "N", "The same for the draft alone.", ("-ngld",)),
     Flag("cache_type_k", "TYPE", "The KV cache's type for keys, such as q8_0. Default f16.", ("-ctk",)),

@@ -16,6 +16,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from specdec_cli import interrupts
+from specdec_cli.kernels.layouts import TENSOR
 from specdec_cli.llama import graph
 from specdec_cli.llama.graph import Integers, Tensors, addresses_of, read_tensors
 
@@ -94,7 +95,7 @@ class CacheByHead:
         views["nb"][:, 1], views["nb"][:, 2] = head_bytes, head_bytes * read_tensors(owners)["ne"][:, 1]
         attentions["src"][:, 1:3] = addresses_of(views).reshape(-1, 2)
         by_owner = dict(zip(owners.tolist(), views, strict=True))
-        _split_into_heads(stores, rows, np.array([by_owner[owner] for owner in stores["src"][:, 2]], graph.TENSOR))
+        _split_into_heads(stores, rows, np.array([by_owner[owner] for owner in stores["src"][:, 2]], TENSOR))
         rewritten = addresses.copy()
         rewritten[reads], rewritten[writes] = addresses_of(attentions), addresses_of(stores)
         return _Plan(rewritten, originals, copies, _words(copies) == _words(read_tensors(originals)), by_owner)

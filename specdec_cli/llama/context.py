@@ -12,15 +12,13 @@ from numpy.typing import NDArray
 
 from specdec_cli.decoding.model import Logits
 from specdec_cli.errors import SpecdecError
-from specdec_cli.llama import mirrors
+from specdec_cli.llama import graph, hook
 from specdec_cli.llama.cache_by_head import CacheByHead
 from specdec_cli.llama.ggml import TYPE_IDS
-from specdec_cli.llama.graph import Rewrite
-from specdec_cli.llama.kernels import rewriter, row_kernel_switch
+from specdec_cli.llama.governor import governor_for
+from specdec_cli.llama.kernel_choice import host_catalogue
 from specdec_cli.llama.library import llama_cpp, take_errors
-from specdec_cli.llama.row_pairs import RowPairs
-from specdec_cli.llama.splicing import Splicer
-from specdec_cli.llama.streams import Streams
+from specdec_cli.llama.lowering import Lowering
 from specdec_cli.llama.weights import Weights
 
 State = NDArray[np.uint8]
@@ -66,10 +64,12 @@ class Context:
         self._memory = memory
         self.cells: int = llama_cpp.llama_n_ctx(handle)
         self.snapshots: int = llama_cpp.llama_n_rs_seq(handle)
-        self.use_row_kernels = row_kernel_switch(handle)
-        self.rewriter = rewriter(handle)
-        self.streams = Streams(weights.placement.threads) if mirrors.ARE_POSSIBLE else None
-        self.row_pairs = RowPairs()
+        kernels, threads = weights.placement.kernels, weights.placement.threads
+        self.rewriter = None if kernels == "llama.cpp" else hook.rewriter(handle)
+        self.lowering = Lowering(host_catalogue(), threads) if self.rewriter and kernels == "specdec" else None
+        # Another backend, such as BLAS, takes some wide products before we see them.
+        self._has_other_backends = not self.rewriter or len(hook.backends(handle)) > 1
+        self._governor, self._has_run = governor_for(threads), False
         self.cache_order = CacheByHead(self.rewriter.forget if self.rewriter else lambda: None)
         self._make_batch(shape.batch_rows, shape.sequences)
 
@@ -85,8 +85,25 @@ class Context:
         for name, array in arrays.items():
             setattr(self._batch, name, array.ctypes.data_as(type(getattr(self._batch, name))))
 
-    def _rewriting(self, products: Splicer | None, cache_by_head: bool) -> AbstractContextManager[None]:
-        rewrites: list[Rewrite] = [products.rewrite] if products else []
+    def leaves_to_ggml(self, *ops: int) -> bool:
+        """Whether llama.cpp's kernels may have run one of these operations, in the passes so far."""
+        return not self.lowering or self._has_other_backends or not self.lowering.left_to_ggml.isdisjoint(ops)
+
+    @property
+    def is_covered(self) -> bool:
+        """Whether our programs ran the whole of every pass so far."""
+        return bool(self.lowering and not self._has_other_backends and not self.lowering.left_to_ggml)
+
+    def _governing(self) -> AbstractContextManager[None]:
+        """ggml's products and attention may round differently on fewer threads, so they always get them all."""
+        if not self._has_run or self.leaves_to_ggml(graph.PRODUCT, graph.EXPERT_PRODUCT, graph.ATTENTION):
+            self._has_run = True
+            return nullcontext()
+        llama_cpp.llama_set_n_threads(self.handle, self._governor.threads, self._governor.threads)
+        return self._governor.watching()
+
+    def _rewriting(self, cache_by_head: bool) -> AbstractContextManager[None]:
+        rewrites: list[graph.Rewrite] = [self.lowering.rewrite] if self.lowering else []
         if cache_by_head:
             rewrites.insert(0, self.cache_order.rewrite)
         else:
@@ -100,7 +117,6 @@ class Context:
         outputs: int,
         sequences: Sequence[Sequence[int]] | None = None,
         hidden: Hidden | None = None,
-        products: Splicer | None = None,
         cache_by_head: bool = False,
     ) -> Logits:
         """One pass, on sequence 0 unless each row's `sequences` are given. Waits for the device.
@@ -116,7 +132,7 @@ class Context:
         for row, ids in enumerate(sequences or ()):
             self._id_counts[row], self._ids[row, : len(ids)] = len(ids), ids
         self._batch.embd = None if hidden is None else hidden.ctypes.data_as(ctypes.POINTER(ctypes.c_float))
-        with self._rewriting(products, cache_by_head):
+        with self._governing(), self._rewriting(cache_by_head):
             code = llama_cpp.llama_decode(self.handle, self._batch)
         if code:
             raise SpecdecError(

@@ -6,6 +6,7 @@ from pathlib import Path
 from specdec_cli import __version__
 from specdec_cli.llama import devices
 from specdec_cli.llama.header import Header
+from specdec_cli.llama.kernel_choice import host_catalogue
 from specdec_cli.llama.library import llama_cpp
 from specdec_cli.llama.weights import Placement
 
@@ -15,6 +16,7 @@ def fingerprint(header: Header, placement: Placement) -> str:
     facts = (
         [(file.st_ino, file.st_size, file.st_mtime_ns, file.st_ctime_ns) for file in files],
         placement,
+        placement.kernels == "specdec" and host_catalogue().key,
         devices.cpu_name(),
         [gpu.description for gpu in devices.gpus()],
         llama_cpp.llama_print_system_info(),

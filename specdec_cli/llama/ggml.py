@@ -1,17 +1,31 @@
-"""The calls of ggml that the binding leaves out: GGUF headers, devices and the choice of CPU kernels."""
+"""The calls of ggml that the binding leaves out: GGUF headers, devices, backends and the CPU's operations."""
 
 import ctypes
 from ctypes import c_bool, c_char_p, c_int, c_int64, c_size_t, c_void_p
+from functools import cache
+from itertools import chain
 from typing import Any
 
 from specdec_cli.llama.library import llama_cpp
 
 TYPE_IDS = {"f32": 0, "f16": 1, "q4_0": 2, "q4_1": 3, "q5_0": 6, "q5_1": 7, "q8_0": 8, "i32": 26, "bf16": 30}
 
-_LIBRARIES = [
-    llama_cpp._ctypes_extensions.load_shared_library(name, llama_cpp.llama_cpp._base_path)
-    for name in ("ggml-base", "ggml")
-]
+
+@cache
+def _library(name: str) -> Any:
+    return llama_cpp._ctypes_extensions.load_shared_library(name, llama_cpp.llama_cpp._base_path)
+
+
+def _find(name: str) -> Any:
+    """Through libllama first: a wheel holds several copies of each library, and only one is the copy that it uses."""
+    libraries = chain([llama_cpp.llama_cpp._lib], map(_library, ("ggml-base", "ggml")))
+    return next((getattr(library, name) for library in libraries if hasattr(library, name)), None)
+
+
+@cache
+def cpu_op(name: str) -> int | None:
+    """The address of the function that computes an operation, where the build exports it."""
+    return ctypes.cast(_find(f"ggml_compute_forward_{name.lower()}"), c_void_p).value
 
 
 class GgufInitParams(ctypes.Structure):
@@ -19,7 +33,7 @@ class GgufInitParams(ctypes.Structure):
 
 
 def _bind(name: str, result: Any, *arguments: Any) -> Any:
-    function = next(getattr(library, name) for library in _LIBRARIES if hasattr(library, name))
+    function = _find(name)
     function.restype, function.argtypes = result, arguments
     return function
 
@@ -45,6 +59,11 @@ is_quantized = _bind("ggml_is_quantized", c_bool, c_int)
 type_name = _bind("ggml_type_name", c_char_p, c_int)
 op_name = _bind("ggml_op_name", c_char_p, c_int)
 
+version = _bind("ggml_version", c_char_p)
+commit = _bind("ggml_commit", c_char_p)
+tensor_overhead = _bind("ggml_tensor_overhead", c_size_t)
+graph_overhead = _bind("ggml_graph_overhead_custom", c_size_t, c_size_t, c_bool)
+
 device_count = _bind("ggml_backend_dev_count", c_size_t)
 device_at = _bind("ggml_backend_dev_get", c_void_p, c_size_t)
 device_type = _bind("ggml_backend_dev_type", c_int, c_void_p)
@@ -55,5 +74,3 @@ device_memory = _bind("ggml_backend_dev_memory", None, c_void_p, c_void_p, c_voi
 scheduler_backend_count = _bind("ggml_backend_sched_get_n_backends", c_int, c_void_p)
 scheduler_backend = _bind("ggml_backend_sched_get_backend", c_void_p, c_void_p, c_int)
 backend_device = _bind("ggml_backend_get_device", c_void_p, c_void_p)
-device_registry = _bind("ggml_backend_dev_backend_reg", c_void_p, c_void_p)
-registry_function = _bind("ggml_backend_reg_get_proc_address", c_void_p, c_void_p, c_char_p)

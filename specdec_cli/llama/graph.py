@@ -5,46 +5,32 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from ctypes import c_int, c_uint64, c_void_p
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cache, partial
 from itertools import count
 from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import NDArray
 
 from specdec_cli import interrupts
+from specdec_cli.kernels.layouts import TENSOR
 from specdec_cli.llama import ggml
 
 Integers = NDArray[np.intp]  # Addresses, too.
 Tensors = NDArray[np.void]
 Rewrite = Callable[[Integers], Integers]  # From the addresses of a graph's nodes, in order, to those to compute.
 
-# ggml_tensor, from ggml.h. `ne` is the shape and `nb` the strides in bytes, both innermost first.
-TENSOR = np.dtype(
-    [
-        ("type", np.intc),
-        ("buffer", np.intp),
-        ("ne", np.int64, 4),
-        ("nb", np.intp, 4),
-        ("op", np.intc),
-        ("op_params", np.int32, 16),
-        ("flags", np.int32),
-        ("src", np.intp, 10),
-        ("view_of", np.intp),  # The tensor that owns the memory, or else 0.
-        ("view_offset", np.intp),
-        ("data", np.intp),
-        ("name", "S64"),
-        ("extra", np.intp),  # Set for weights that were repacked.
-        ("padding", "S8"),
-    ],
-    align=True,
-)
-COMPUTE = 16  # A node without this flag is skipped.
-NO_OP, COPY, CONCAT, PRODUCT, SET_ROWS, ATTENTION, *VIEWS = (
-    next(op for op in count() if ggml.op_name(op) == name)
-    for name in b"NONE DUP CONCAT MUL_MAT SET_ROWS FLASH_ATTN_EXT VIEW RESHAPE PERMUTE TRANSPOSE".split()
-)
+
+@cache
+def op_id(name: str) -> int:
+    return next(op for op in count() if ggml.op_name(op).decode() == name)
+
+
+INPUT, COMPUTE = 1, 16  # A tensor's flags. A node without the second is skipped.
+NO_OP, PRODUCT, EXPERT_PRODUCT = map(op_id, ("NONE", "MUL_MAT", "MUL_MAT_ID"))
+SET_ROWS, ATTENTION, CUSTOM = map(op_id, ("SET_ROWS", "FLASH_ATTN_EXT", "CUSTOM"))
+VIEWS = [op_id(name) for name in ("VIEW", "RESHAPE", "PERMUTE", "TRANSPOSE")]
 
 
 class _Graph(ctypes.Structure):
@@ -88,25 +74,6 @@ def read_tensors(addresses: Integers) -> Tensors:
         data=(lowest, True), shape=(highest - lowest + 1,), strides=(1,), typestr=f"|V{TENSOR.itemsize}"
     )
     return at_every_byte[addresses - lowest].view(TENSOR)
-
-
-def new_tensors(
-    kind: ArrayLike,
-    data: Integers,
-    shape: tuple[ArrayLike, ...],
-    strides: tuple[ArrayLike, ...],
-    op: int = NO_OP,
-    *sources: Tensors,
-) -> Tensors:
-    """One of three dimensions for each address in `data`. The caller must keep the `sources` alive."""
-    tensors = np.zeros(len(data), TENSOR)
-    tensors["type"], tensors["data"], tensors["op"], tensors["flags"] = kind, data, op, COMPUTE
-    for axis in range(3):
-        tensors["ne"][:, axis], tensors["nb"][:, axis] = shape[axis], strides[axis]
-    tensors["ne"][:, 3], tensors["nb"][:, 3] = 1, tensors["ne"][:, 2] * tensors["nb"][:, 2]
-    for index, source in enumerate(sources):
-        tensors["src"][:, index] = addresses_of(source)
-    return tensors
 
 
 def addresses_of(tensors: Tensors) -> Integers:

@@ -1,5 +1,6 @@
-"""A loaded model with what is known about its kernels on this machine."""
+"""A loaded model with what is known about its passes on this machine."""
 
+from collections.abc import Callable
 from dataclasses import replace
 
 from specdec_cli.llama import stored_costs
@@ -7,15 +8,22 @@ from specdec_cli.llama.fingerprint import fingerprint
 from specdec_cli.llama.header import Header
 from specdec_cli.llama.model import LlamaModel
 from specdec_cli.llama.mtp import MtpHead
-from specdec_cli.llama.probe import PROBE_WORK, Kernels, probe, probe_head
+from specdec_cli.llama.probe import PROBE_WORK, Calibration, probe, probe_head
 from specdec_cli.llama.rehearsal import rehearse
 from specdec_cli.llama.weights import Placement, Weights
 from specdec_cli.reporting import Reporter
 
 
-def load_weights(header: Header, placement: Placement, load_mtp: bool) -> Weights:
-    if not stored_costs.has_run_before(fingerprint(header, placement), load_mtp):
-        rehearse(header.path, load_mtp)
+def load_weights(header: Header, placement: Placement, load_mtp: bool, notice: Callable[[str], None]) -> Weights:
+    """On llama.cpp's kernels if ours failed their rehearsal, which is remembered so that the text stays the same."""
+    key = fingerprint(header, placement)
+    failure = stored_costs.load_fallback(key)
+    is_new = not failure and not stored_costs.has_run_before(key, load_mtp)
+    if is_new and (failure := rehearse(header.path, placement, load_mtp)):
+        stored_costs.save_fallback(key, failure)
+    if failure:
+        notice(f"{header.path.name} runs on llama.cpp's kernels: specdec's failed a trial ({failure}).")
+        placement = replace(placement, kernels="llama.cpp")
     return Weights(header, placement, load_mtp=load_mtp)
 
 
@@ -25,44 +33,42 @@ class LoadedModel:
         self.weights = model.weights
         self.fingerprint = fingerprint(model.weights.header, model.weights.placement)
         self._reporter = reporter
-        self._kernels: dict[str, Kernels] = {}
+        self._calibrations: dict[str, Calibration] = {}
 
-    def start_run(self, role: str, learn: bool = True) -> Kernels:
+    def start_run(self, role: str, learn: bool = True) -> Calibration:
         """The role is "exact" or "fast" for a target, or else "draft". Without `learn`, a run changes only a copy."""
-        kernels = self.kernels(role)
+        calibration = self.calibration(role)
         if isinstance(self.model, LlamaModel):
             self.model.abandon()
-            self.model.row_kernel_widths = kernels.row_kernel_widths
-            self.model.streamed, self.model.paired = kernels.streamed, kernels.paired
-            self.model.by_head = kernels.by_head
-        return kernels if learn else replace(kernels, costs=kernels.costs.as_stored())
+            self.model.by_head, self.model.covered = calibration.by_head, calibration.covered
+        return calibration if learn else replace(calibration, costs=calibration.costs.as_stored())
 
-    def kernels(self, role: str) -> Kernels:
+    def calibration(self, role: str) -> Calibration:
         role = "head" if isinstance(self.model, MtpHead) else role
-        if role not in self._kernels:
+        if role not in self._calibrations:
             path = stored_costs.costs_path(self.fingerprint, role)
-            if (kernels := stored_costs.load_kernels(path)) is None:
-                kernels = self._probe(role)
-                stored_costs.save_kernels(path, kernels)
-            self._kernels[role] = kernels
-        return self._kernels[role]
+            if (calibration := stored_costs.load_calibration(path)) is None:
+                calibration = self._probe(role)
+                stored_costs.save_calibration(path, calibration)
+            self._calibrations[role] = calibration
+        return self._calibrations[role]
 
     def close(self) -> None:
         """Stores the costs as live passes have corrected them. The weights may be shared, and stay loaded."""
-        for role, kernels in self._kernels.items():
-            stored_costs.save_kernels(stored_costs.costs_path(self.fingerprint, role), kernels)
+        for role, calibration in self._calibrations.items():
+            stored_costs.save_calibration(stored_costs.costs_path(self.fingerprint, role), calibration)
         self.model.close()
 
-    def _probe(self, role: str) -> Kernels:
+    def _probe(self, role: str) -> Calibration:
         if isinstance(self.model, MtpHead):
             return probe_head(self.model)
         self.model.abandon()
         prefixes, self.model.prefixes = self.model.prefixes, None  # The probe's text is not worth keeping.
         try:
             with self._reporter.task(f"Timing {self.weights.header.path.name}, once", PROBE_WORK) as advance:
-                kernels = probe(self.model, role == "exact", advance)
+                calibration = probe(self.model, role == "exact", advance)
         finally:
             self.model.prefixes = prefixes
         if role == "draft":
-            kernels.costs = kernels.costs.with_every_width()
-        return kernels
+            calibration.costs = calibration.costs.with_every_width()
+        return calibration

@@ -1,6 +1,6 @@
 """A llama.cpp model as the loop sees it: prompts, padded passes over a tree, and a context that grows."""
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Sequence
 from itertools import pairwise
 from typing import TYPE_CHECKING
 
@@ -11,15 +11,13 @@ from specdec_cli.errors import SpecdecError
 from specdec_cli.llama.caches import LANES, MAX_PARKED_CELLS, AttentionCache, Cache, RecurrentCache
 from specdec_cli.llama.context import Context, ContextShape, Hidden, State
 from specdec_cli.llama.heads import MTP_ARCHITECTURES
-from specdec_cli.llama.splicing import Splicer
-from specdec_cli.llama.streams import WIDEST_STREAMED
 from specdec_cli.llama.weights import Weights
 from specdec_cli.reporting import Advance
 
 if TYPE_CHECKING:
     from specdec_cli.llama.prefixes import Prefixes
 
-# Any split of a prompt into multiples of this many rows gives the same logits, in a dense model on a CPU.
+# On llama.cpp's CPU kernels, a dense model gives the same logits for any split of a prompt into multiples of this.
 PROMPT_BLOCK = 64
 CPU_PROMPT_ROWS = 128  # Wider is no faster there, and would keep Ctrl-C waiting.
 GPU_PROMPT_ROWS = 512
@@ -41,8 +39,7 @@ class LlamaModel:
         self.on_gpu = weights.device != "CPU"
         self.text: list[int] = []  # The committed tokens.
         self.reused = 0  # The tokens of the latest prompt that needed no pass.
-        self.row_kernel_widths: Collection[int] = ()
-        self.streamed = self.paired = self.by_head = False  # See `streams`, `row_pairs` and `cache_by_head`.
+        self.by_head = self.covered = False  # As the probe found them.
         self.prefixes: Prefixes | None = None  # Without it, every prompt is read whole.
         self.follower: Follower | None = None
         self._shape = ContextShape(
@@ -88,8 +85,14 @@ class LlamaModel:
         return not self.is_recurrent and not self.weights.window
 
     @property
+    def resumes_anywhere(self) -> bool:
+        return self.covered and self.can_trim
+
+    @property
     def prompt_step(self) -> int:
         """A prompt read on from a multiple of this gives the same logits as one read whole."""
+        if self.resumes_anywhere:
+            return 1
         splits_freely = self.can_trim and not self.on_gpu and not self.weights.header.count("expert_count")
         return PROMPT_BLOCK if splits_freely else self._shape.batch_rows
 
@@ -135,7 +138,7 @@ class LlamaModel:
         advance(self.length)
         for start, end in pairwise(self._pass_boundaries(len(prompt))):
             outputs = int(end == len(prompt))
-            if outputs and self.weights.header.architecture in MTP_ARCHITECTURES:
+            if outputs and not self.covered and self.weights.header.architecture in MTP_ARCHITECTURES:
                 # A head needs every row of the last layer, which then rounds as a wide pass does: so with none too.
                 outputs = end - start
             logits = self._decode(prompt[start:end], range(start, end), outputs)
@@ -163,9 +166,7 @@ class LlamaModel:
         self._open_tokens += padded
         assert len(self._open_tokens) <= MAX_OPEN_ROWS
         positions, sequences = self._cache.open([*parents, *range(last_row, last_row + padding)])
-        by_rows = width in self.row_kernel_widths
-        splicer = None if by_rows else self._splicer(width)
-        logits = self._decode(padded, positions, outputs + padding, sequences, hidden, by_rows, splicer)
+        logits = self._decode(padded, positions, outputs + padding, sequences, hidden)
         if self.follower:
             self._open_hidden.append(self.context.hidden_rows())
         return logits[:outputs]
@@ -196,15 +197,14 @@ class LlamaModel:
         self._followed = start + len(tokens)
 
     def _pass_boundaries(self, prompt_length: int) -> list[int]:
-        """Whole blocks, and then the rest in one pass, wherever reading begins."""
+        """Passes of nearly equal widths. Where the split matters: whole blocks, and then the rest in one pass."""
+        if self.resumes_anywhere:
+            unread = prompt_length - self.length
+            passes = -(-unread // self._shape.batch_rows)
+            return [self.length + unread * done // passes for done in range(passes + 1)]
         last_pass = PROMPT_BLOCK * ((prompt_length - 1) // PROMPT_BLOCK)
         boundaries = [*range(0, last_pass, self._shape.batch_rows), last_pass, prompt_length]
         return [self.length, *(boundary for boundary in boundaries if boundary > self.length)]
-
-    def _splicer(self, width: int) -> Splicer | None:
-        if width == 1:
-            return self.context.row_pairs if self.paired else None
-        return self.context.streams if self.streamed and width <= WIDEST_STREAMED else None
 
     def _decode(
         self,
@@ -213,15 +213,11 @@ class LlamaModel:
         outputs: int,
         sequences: list[list[int]] | None = None,
         hidden: Hidden | None = None,
-        row_kernels: bool = False,
-        splicer: Splicer | None = None,
     ) -> Logits:
         context = self.context
-        if context.use_row_kernels:
-            context.use_row_kernels(row_kernels)
         context.keep_hidden_rows(self.follower is not None or self._shape.mtp_head)
         try:
-            return context.decode(tokens, positions, outputs, sequences, hidden, splicer, self.by_head)
+            return context.decode(tokens, positions, outputs, sequences, hidden, self.by_head)
         except Exception:
             self.close()  # A failed pass may leave half its work in the cache, and other prompts may follow.
             raise

@@ -20,7 +20,7 @@ def common_length(first: Sequence[int], second: Sequence[int]) -> int:
 
 
 class Prefixes:
-    """Reuse stops at a boundary between prompt passes, so that the logits equal those of a fresh start.
+    """Reuse stops at a boundary, from which the logits equal those of a fresh start. On our kernels, any token is one.
 
     Full attention can be cut back to any boundary. A window or a recurrent state needs a checkpoint there, so one is
     taken at the last boundary of each prompt, and one where it parts from earlier prompts.
@@ -45,7 +45,8 @@ class Prefixes:
         model, on_disk = self._model, self._on_disk(prompt)
         earlier = [self._prompt, *(entry.tokens for _, entry in on_disk)]
         parting = max(self._boundary(prompt, common_length(prompt, tokens)) for tokens in earlier)
-        self._marks = {self._boundary(prompt, len(prompt))} | (set() if model.can_trim else {parting})
+        end = len(prompt) if model.resumes_anywhere else self._boundary(prompt, len(prompt))
+        self._marks = {end} | (set() if model.can_trim else {parting})
         self._go_back_to(self._in_memory(prompt))
         self._prompt, self._stored = list(prompt), 0
         for length, entry in on_disk:
@@ -78,7 +79,9 @@ class Prefixes:
         held = common_length(prompt, self._model.text)
         if self._keeps_answers:
             return min(held, len(prompt) - 1)
-        boundary = self._boundary(prompt, min(held, len(self._prompt) - 1)) if self._prompt else 0
+        # On llama.cpp's kernels, a prompt's last pass rounds in a way of its own.
+        in_whole_passes = len(self._prompt) - (not self._model.resumes_anywhere)
+        boundary = self._boundary(prompt, min(held, in_whole_passes)) if self._prompt else 0
         if self._model.can_trim:
             return boundary
         return max((length for length in self._checkpoints if length <= boundary), default=0)
@@ -100,7 +103,7 @@ class Prefixes:
         if not length:
             model.restore([], None)
             return
-        # Prompt passes sum attention tile by tile, so there even the gaps between the text's cells would show.
+        # New rows would fill the gaps between the text's cells, out of order.
         must_close_gaps = self._keeps_answers and model.has_gaps
         if not model.can_trim:
             model.rewind(model.length)  # Empties the other sequences, whose cells the checkpoint may need.

@@ -7,10 +7,10 @@ from pathlib import Path
 
 from specdec_cli.decoding.costs import MOST_GROWTH, PROMPT_SHARE_RANGE, CostTable
 from specdec_cli.decoding.model import MAX_WIDTH
-from specdec_cli.llama.probe import Kernels
+from specdec_cli.llama.probe import Calibration
 from specdec_cli.storage import atomic_path, cache_folder
 
-_FLAGS = ("bit_exact", "streamed", "paired", "by_head")
+_FLAGS = ("bit_exact", "by_head", "covered")
 
 
 def costs_path(fingerprint: str, role: str) -> Path:
@@ -22,7 +22,23 @@ def has_run_before(fingerprint: str, with_head: bool) -> bool:
     return any(pattern.parent.glob(pattern.name))
 
 
-def load_kernels(path: Path) -> Kernels | None:
+def load_fallback(fingerprint: str) -> str | None:
+    """Why the model's rehearsal failed, if it did."""
+    with suppress(OSError):
+        return _fallback_path(fingerprint).read_text(errors="replace")
+    return None
+
+
+def save_fallback(fingerprint: str, reason: str) -> None:
+    with suppress(OSError), atomic_path(_fallback_path(fingerprint)) as partial:
+        partial.write_text(reason, errors="replace")
+
+
+def _fallback_path(fingerprint: str) -> Path:
+    return cache_folder() / "costs" / f"{fingerprint}.fallback"
+
+
+def load_calibration(path: Path) -> Calibration | None:
     with suppress(OSError, ValueError, TypeError, KeyError):
         stored = json.loads(path.read_bytes())
         base = {int(width): float(seconds) for width, seconds, _ in stored["widths"]}
@@ -33,18 +49,17 @@ def load_kernels(path: Path) -> Kernels | None:
         if base and usable and max(abs(for_all), abs(per_doubling)) <= max(MOST_GROWTH):
             evidence = {int(width): float(timings) for width, _, timings in stored["widths"]}
             costs = CostTable(base, (for_all, per_doubling), evidence, share)
-            return Kernels(costs, tuple(stored["row_kernel_widths"]), **{key: stored[key] is True for key in _FLAGS})
+            return Calibration(costs, **{key: stored[key] is True for key in _FLAGS})
     return None
 
 
-def save_kernels(path: Path, kernels: Kernels) -> None:
-    costs = kernels.costs
+def save_calibration(path: Path, calibration: Calibration) -> None:
+    costs = calibration.costs
     stored = {
         "widths": [(width, seconds, costs.evidence(width)) for width, seconds in costs.base.items()],
         "growth": costs.growth,
         "prompt_share": costs.prompt_share,
-        "row_kernel_widths": kernels.row_kernel_widths,
-        **{key: getattr(kernels, key) for key in _FLAGS},
+        **{key: getattr(calibration, key) for key in _FLAGS},
     }
     with suppress(OSError), atomic_path(path) as partial:
         partial.write_text(json.dumps(stored))

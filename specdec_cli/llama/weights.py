@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from specdec_cli.errors import SpecdecError
 from specdec_cli.llama import devices, huge_pages
 from specdec_cli.llama.header import Header
+from specdec_cli.llama.kernel_choice import Kernels
 from specdec_cli.llama.library import llama_cpp, take_errors
 from specdec_cli.llama.vocabulary import Vocabulary
 
@@ -22,6 +23,7 @@ class Placement:
     gpu_layers: int = 0
     cache_type_k: str = "f16"
     cache_type_v: str = "f16"
+    kernels: Kernels = "llama.cpp"
 
 
 class Weights:
@@ -32,6 +34,7 @@ class Weights:
         params = llama_cpp.llama_model_default_params()
         params.n_gpu_layers = placement.gpu_layers
         params.load_mtp = load_mtp
+        params.use_extra_bufts = placement.kernels != "specdec"  # Ours read every type that llama.cpp would repack.
         no_devices = (ctypes.c_void_p * 1)()
         if placement.gpu_layers == 0:
             params.devices = ctypes.addressof(no_devices)  # Or else a GPU would still take the wide passes.

@@ -13,6 +13,7 @@ from specdec_cli.decoding.stats import Stats
 from specdec_cli.decoding.timed_model import TimedModel
 from specdec_cli.engine import Engine, target_role
 from specdec_cli.errors import SpecdecError, UsageError
+from specdec_cli.lineup import place
 from specdec_cli.llama.budget import plan_offload
 from specdec_cli.llama.header import Header
 from specdec_cli.llama.loaded import LoadedModel, load_weights
@@ -61,7 +62,7 @@ def write_answers(settings: Settings, cases: Sequence[Case], reporter: Reporter)
                 advance(1)
                 if monotonic() > deadline:
                     break
-        machine = Machine(target.kernels(target_role(settings)).costs, model.max_leaves, model.replays_on_rejection)
+        machine = Machine(target.calibration(target_role(settings)).costs, model.max_leaves, model.replays_on_rejection)
         return Sample(recordings, engine.prompter.sampler(settings), machine, target.weights.placement)
 
 
@@ -85,7 +86,8 @@ def listen_to_draft(
     layers = plan_offload(target, [draft], asked, settings.ctx_size, cache_types, lambda message: None).drafts
     if layers is None:
         raise SpecdecError("the GPU has no room for it beside the target. Pass -ngld 0, here and to generate")
-    with closing(load_weights(draft, replace(sample.placement, gpu_layers=layers), load_mtp=False)) as weights:
+    placement = place(settings, sample.placement.threads, layers, reporter.notice)
+    with closing(load_weights(draft, placement, False, reporter.notice)) as weights:
         longest = max(len(recording.prompt) + len(recording.answer) for recording in sample.recordings)
         model = LlamaModel(weights, longest, is_target=False)
         with closing(LoadedModel(model, reporter)) as loaded:

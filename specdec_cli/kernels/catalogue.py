@@ -1,0 +1,116 @@
+"""The kernels of one instruction set: compiled and checked once, then stored."""
+
+import hashlib
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from functools import cache
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from specdec_cli.kernels import attention, compiler, product, scheduler
+from specdec_cli.kernels.compiler import Symbols
+from specdec_cli.kernels.formats import FORMATS, FloatFormat
+from specdec_cli.kernels.instruction_sets import InstructionSet
+from specdec_cli.kernels.panels import panel_for
+from specdec_cli.kernels.program import Workspace
+from specdec_cli.storage import atomic_path, cache_folder, make_private_folder
+
+if TYPE_CHECKING:
+    from specdec_cli.kernels.examples import Example
+
+Definition = Callable[[Any], None]  # Adds a kernel's functions to an LLVM module.
+_DIGEST_BYTES = 32
+
+
+class WrongKernelError(Exception):
+    """A newly compiled kernel failed its check."""
+
+
+@cache
+def source_digest() -> str:
+    sources = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
+    return hashlib.sha256(sources).hexdigest()
+
+
+def scheduler_definition(isa: InstructionSet) -> Definition:
+    return lambda module: scheduler.define(module, isa)
+
+
+def product_definition(isa: InstructionSet, type_id: int) -> Definition:
+    return lambda module: product.define(module, panel_for(isa, FORMATS[type_id]))
+
+
+def attention_definition(isa: InstructionSet, type_ids: tuple[int, int]) -> Definition:
+    keys, values = (FORMATS[type_id] for type_id in type_ids)
+    assert isinstance(keys, FloatFormat) and isinstance(values, FloatFormat)
+    return lambda module: attention.define(module, isa, keys, values)
+
+
+class Catalogue:
+    def __init__(self, isa: InstructionSet) -> None:
+        self.isa = isa
+        self.key = hashlib.sha256(repr((source_digest(), compiler.toolchain(), isa.name)).encode()).hexdigest()[:16]
+        self._loaded: dict[str, Symbols] = {}
+
+    def scheduler(self) -> Symbols:
+        """It is checked along with every other kernel, which runs on it."""
+        return self._get("scheduler", scheduler_definition(self.isa), lambda examples: ())
+
+    def product(self, type_id: int) -> Symbols:
+        return self._get(
+            FORMATS[type_id].name,
+            product_definition(self.isa, type_id),
+            lambda examples: [examples.product_trial(Workspace(1), type_id)],
+        )
+
+    def attention(self, type_ids: tuple[int, int]) -> Symbols:
+        return self._get(
+            "-".join(["attention", *(FORMATS[type_id].name for type_id in type_ids)]),
+            attention_definition(self.isa, type_ids),
+            lambda examples: [examples.attention_trial(Workspace(1), type_ids, rows) for rows in range(1, 10)],
+        )
+
+    def _get(self, name: str, define: Definition, trials: Callable[[Any], Iterable["Example"]]) -> Symbols:
+        if name not in self._loaded:
+            path = cache_folder() / "kernels" / f"{self.key}-{name}.bin"
+            stored = _read(path)
+            code = stored or compiler.compile_object(define, self.isa)
+            kernel = compiler.load_object(code, self.isa)
+            if not stored:
+                from specdec_cli.kernels import examples  # Slow to import.
+
+                for trial in trials(examples):
+                    trial.run(self.scheduler(), kernel)
+                    if not trial.is_right:
+                        raise WrongKernelError(f"the {self.isa.name} kernel for {name} gave a wrong result")
+                _write(path, code)
+            self._loaded[name] = kernel
+        return self._loaded[name]
+
+
+@cache
+def catalogue_for(isa: InstructionSet) -> Catalogue:
+    """One for each process, because running graphs hold the addresses of its code."""
+    return Catalogue(isa)
+
+
+def _digest(path: Path, code: bytes) -> bytes:
+    return hashlib.sha256(path.name.encode() + code).digest()
+
+
+def _read(path: Path) -> bytes | None:
+    with suppress(OSError):
+        make_private_folder(path.parent)  # Refuses another user's folder: what it holds gets run.
+        contents = path.read_bytes()
+        if contents[:_DIGEST_BYTES] == _digest(path, contents[_DIGEST_BYTES:]):
+            return contents[_DIGEST_BYTES:]
+    return None
+
+
+def _write(path: Path, code: bytes) -> None:
+    """Without a usable cache folder, every run compiles."""
+    with suppress(OSError):
+        make_private_folder(path.parent)
+        with atomic_path(path) as partial:
+            partial.touch(mode=0o600)
+            partial.write_bytes(_digest(path, code) + code)

@@ -1,0 +1,157 @@
+"""ggml's MUL_MAT and MUL_MAT_ID, as two steps: encode the inputs, then multiply.
+
+Each row of the output has one input and one matrix, such as an expert's. The first step sorts the rows into a group for
+each matrix, and lays their records out as [panel][sorted row]. Later products of the same inputs can use it again.
+"""
+
+from typing import Any
+
+from specdec_cli.kernels import steps
+from specdec_cli.kernels.language import (
+    CACHE_LINE,
+    F32,
+    I32,
+    I64,
+    Value,
+    Variable,
+    constant,
+    divide_up,
+    loop,
+    maximum,
+    minimum,
+    select,
+    stack,
+    vector,
+    when,
+)
+from specdec_cli.kernels.layouts import GROUP, Struct, Tensor
+from specdec_cli.kernels.panels import Panel
+
+ENCODED_PER_ITEM = 4096  # Values. Fewer are not worth sharing between threads.
+NO_MATRIX = -1  # An expert id that asks for a row of zeros.
+MULTIPLICATIONS_PER_LINE = 16  # Between two prefetches.
+
+
+def define(module: Any, panel: Panel) -> None:
+    with steps.begin(module, "encode") as (call, _):
+        rows = _rows(call.node)
+        _sort_rows(call)
+        call.step["items"] = minimum(rows, divide_up(rows * call.node.source(1).ne[0], ENCODED_PER_ITEM))
+    with steps.work(module, "encode") as (call, item, _):
+        _encode(panel, call, item)
+    with steps.begin(module, "multiply") as (call, _):
+        call.step["items"] = call.workspace["group_count"] * divide_up(call.node.ne[0], panel.rows)
+    with steps.work(module, "multiply") as (call, item, scratch):
+        _multiply(panel, call, item, scratch)
+
+
+def _rows(node: Tensor) -> Value:
+    return node.ne[1] * node.ne[2]
+
+
+def _group(call: steps.Call, index: Value) -> Struct:
+    return Struct(GROUP, call.workspace["groups"] + index * GROUP.itemsize)
+
+
+def _matrix(node: Tensor, row: Value) -> Value:
+    outer, inner = row // node.ne[1], row % node.ne[1]
+    matrix = Variable(outer * node.source(0).ne[2] // node.ne[2])
+    with when(node.source_address(2).differs(0)):
+        ids = node.source(2)
+        matrix.value = ids.data.load(I32, outer * ids.nb[1] + inner * ids.nb[0]).to(I64)
+    return matrix.value
+
+
+def _sort_rows(call: steps.Call) -> None:
+    """A counting sort. Groups without rows are dropped at the end."""
+    node, matrices = call.node, call.node.source(0).ne[2]
+    with loop(NO_MATRIX, matrices) as matrix:
+        _group(call, matrix - NO_MATRIX)["count"] = 0
+    with loop(0, _rows(node)) as row:
+        _group(call, _matrix(node, row) - NO_MATRIX)["count"] += 1
+    end = Variable(0)
+    with loop(NO_MATRIX, matrices) as matrix:
+        group = _group(call, matrix - NO_MATRIX)
+        end.value += group["count"]
+        group["first"] = end.value
+    with loop(0, _rows(node)) as row:
+        group = _group(call, _matrix(node, row) - NO_MATRIX)
+        group["first"] -= 1
+        call.workspace["sorted_rows"].store(row, group["first"] * 8)
+    kept = Variable(0)
+    with loop(NO_MATRIX, matrices) as matrix:
+        group, place = _group(call, matrix - NO_MATRIX), _group(call, kept.value)
+        place["matrix"], place["first"], place["count"] = matrix, group["first"], group["count"]
+        kept.value += (place["count"] > 0).to(I64, signed=False)
+    call.workspace["group_count"] = kept.value
+
+
+def _encode(panel: Panel, call: steps.Call, item: Value) -> None:
+    node, inputs, block_values = call.node, call.node.source(1), panel.format.block_values
+    records, rows, blocks_per_panel = call.workspace["inputs"], _rows(node), panel.values // block_values
+    with loop(*steps.share(rows, item, call.step["items"])) as place:
+        row = call.workspace["sorted_rows"].load(I64, place * 8)
+        floats = inputs.data + row // node.ne[1] * inputs.nb[2] + row % node.ne[1] % inputs.ne[1] * inputs.nb[1]
+        with loop(0, inputs.ne[0] // block_values) as block:
+            record = records + (block // blocks_per_panel * rows + place) * panel.record_bytes
+            panel.encode(floats + block * (4 * block_values), record, block % blocks_per_panel)
+
+
+class _Prefetcher:
+    """Brings in the next tile while this one is multiplied.
+
+    A tile's rows are short streams side by side, which the CPU's own prefetcher cannot follow. The requests are spread
+    through the work, because memory would idle after a burst.
+    """
+
+    def __init__(self, start: Value) -> None:
+        self._next, self._limit = Variable(start), Variable(start)
+
+    def allow(self, size: Value) -> None:
+        self._limit.value += size
+
+    def tick(self, multiplications: int) -> None:
+        with when(self._next.value < self._limit.value):
+            lines = max(1, round(multiplications / MULTIPLICATIONS_PER_LINE))
+            for line in range(lines):
+                self._next.value.prefetch(line * CACHE_LINE)
+            self._next.value += lines * CACHE_LINE
+
+    def catch_up(self) -> None:
+        with loop(self._next.value, self._limit.value, CACHE_LINE) as line:
+            line.prefetch()
+            self._next.value = line + CACHE_LINE
+
+
+def _multiply(panel: Panel, call: steps.Call, item: Value, sums: Value) -> None:
+    node, weights, format = call.node, call.node.source(0), panel.format
+    tiles, sums_stride, all_sums = divide_up(node.ne[0], panel.rows), 4 * panel.rows, vector(F32, panel.rows)
+    group, first_row = _group(call, item // tiles), item % tiles * panel.rows
+    matrix, first, count = group["matrix"], group["first"], group["count"]
+    height = minimum(node.ne[0] - first_row, panel.rows)
+    tile = weights.data + maximum(matrix, 0) * weights.nb[2] + first_row * weights.nb[1]
+    row_addresses, unpacked = stack(8 * panel.rows), stack(panel.bytes)
+    # A short tile repeats its last row.
+    lanes = minimum(constant(vector(I64, panel.rows), list(range(panel.rows))), height - 1)
+    row_addresses.store(lanes * weights.nb[1] + tile)
+    with loop(0, count) as index:
+        sums.store(constant(all_sums, 0.0), index * sums_stride)
+
+    prefetcher, blocks_per_panel = _Prefetcher(tile + height * weights.nb[1]), panel.values // format.block_values
+    all_blocks = select(matrix.differs(NO_MATRIX), weights.ne[0] // format.block_values, 0)
+    records, panel_stride = call.workspace["inputs"] + first * panel.record_bytes, _rows(node) * panel.record_bytes
+    with loop(0, all_blocks, blocks_per_panel) as block:
+        blocks = minimum(all_blocks - block, blocks_per_panel)
+        prefetcher.allow(blocks * (format.block_bytes * panel.rows))
+        panel.unpack(row_addresses, block * format.block_bytes, blocks, unpacked, prefetcher.tick)
+        own_records = records + block // blocks_per_panel * panel_stride
+        panel.multiply(unpacked, blocks, own_records, count, sums, sums_stride, prefetcher.tick)
+        prefetcher.catch_up()
+
+    with loop(0, count) as index:
+        row = call.workspace["sorted_rows"].load(I64, (first + index) * 8)
+        own_sums, outputs = sums + index * sums_stride, node.data + row * node.nb[1] + first_row * 4
+        with when(height.equals(panel.rows)):
+            outputs.store(own_sums.load(all_sums))
+        with when(height < panel.rows), loop(0, height) as lane:
+            outputs.store(own_sums.load(F32, lane * 4), lane * 4)
