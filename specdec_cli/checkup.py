@@ -15,13 +15,13 @@ from specdec_cli.decoding.sampler import Sampler
 from specdec_cli.decoding.tree import Draft, History, Node, Room
 from specdec_cli.drafting.strategies import Plain
 from specdec_cli.engine import Engine, target_role
-from specdec_cli.llama.probe import GPU_PREFIX
+from specdec_cli.kernel_comparison import Comparison
+from specdec_cli.llama.probe import GPU_PREFIX, ROUNDING_SHARE
 from specdec_cli.request import Request
 from specdec_cli.settings import Settings
 
 TOKENS = 48
 LONGEST_WINDOW = 4096
-ROUNDING_SHARE = 0.25  # Of the logits' spread. Rounding moves them less.
 PROMPT = (
     "Repeat this, and then explain it: The tide rose, the tide fell, and the tide rose again before the ferry left."
 )
@@ -79,6 +79,12 @@ def check_same_text(engine: Engine, settings: Settings) -> Iterator[Finding]:
         yield Finding(
             f"same text, {'sampled' if temp else 'greedy'}", not (differing and rounds[-1].stats.bit_exact), detail
         )
+
+
+def check_kernels(comparison: Comparison) -> Finding:
+    verdict = "as rounding may make them" if comparison.agree else "which is more than rounding"
+    detail = f"specdec's logits differ from llama.cpp's by {comparison.difference:.1%} of their spread, {verdict}"
+    return Finding("kernels", comparison.agree, detail)
 
 
 @dataclass(frozen=True)

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Iterator, Sequence
+from pathlib import Path
 from types import TracebackType
 
 from specdec_cli.decoding.acceptance import MatchRule
@@ -9,9 +10,11 @@ from specdec_cli.decoding.answer import Answer
 from specdec_cli.decoding.loop import Decoder, Round
 from specdec_cli.decoding.stats import Stats
 from specdec_cli.decoding.timed_model import TimedModel
+from specdec_cli.drafting.chances import FIRST_RECORD, Chances
 from specdec_cli.drafting.draft_model import DraftModel
 from specdec_cli.drafting.sources import Sources
 from specdec_cli.drafting.strategies import STRATEGY_BUILDERS, guesses_asked
+from specdec_cli.drafting.track_record import TrackRecord, load_record, record_path, save_record
 from specdec_cli.lineup import Lineup, Reuse
 from specdec_cli.llama.loaded import LoadedModel
 from specdec_cli.llama.mtp import MtpHead
@@ -33,6 +36,7 @@ class Engine:
         self.reporter = reporter
         self.learn = True  # Without it, no run's timings reach another.
         self._reuse = reuse
+        self._latest_chances: dict[Path, Chances] = {}  # Of each pair's latest run, by where its record is stored.
         self._stats = Stats()  # Of the current run. Loading counts toward the first.
         started = time.perf_counter()
         self.lineup = Lineup(variants, reuse, reporter, lambda message: self._stats.notice(message))
@@ -48,6 +52,8 @@ class Engine:
 
     def __exit__(self, kind: type[BaseException] | None, error: BaseException | None, _: TracebackType | None) -> None:
         self.lineup.close()
+        for path, chances in self._latest_chances.items():
+            save_record(path, chances.updated_record())
 
     def get_ready(self, settings: Settings) -> None:
         """Probe now whatever a run with these settings would."""
@@ -73,7 +79,11 @@ class Engine:
         draft, stage = self._draft_models(settings, rule, prompt.tokens)
         self._explain_limits(request, target, draft)
         prediction = vocabulary.tokenize(request.prediction) if request.prediction else []
-        sources = Sources(prompt.tokens, vocabulary.is_end, draft, stage, prediction, rule.sampler.guide)
+        path = self._record_path(settings, rule)
+        record = self._track_record(path) if path else FIRST_RECORD
+        sources = Sources(prompt.tokens, vocabulary.is_end, draft, stage, prediction, rule.sampler.guide, record)
+        if path and self.learn:
+            self._latest_chances[path] = sources.chances
         room = self.lineup.context_limit - len(prompt.tokens)
         answer = Answer(vocabulary, settings.stop, settings.max_tokens, room, prompt.thinking)
         strategy = STRATEGY_BUILDERS[settings.method](settings, sources, target)
@@ -100,6 +110,17 @@ class Engine:
         if loaded is self.lineup.target:
             self._stats.bit_exact, self._stats.target_device = calibration.bit_exact, loaded.weights.device
         return TimedModel(loaded.model, calibration.costs, self._stats, reporter=self.reporter)
+
+    def _record_path(self, settings: Settings, rule: MatchRule) -> Path | None:
+        """Only `auto` keeps a record. The other strategies must draft the same way on every run."""
+        draft, _ = self.lineup.drafts_for(settings)
+        if draft is None or settings.method != "auto":
+            return None
+        return record_path(self.lineup.target.fingerprint, draft.fingerprint, rule.sampler.temp > 0)
+
+    def _track_record(self, path: Path) -> TrackRecord:
+        chances = self._latest_chances.get(path)
+        return chances.updated_record() if chances else load_record(path, FIRST_RECORD)
 
     def _draft_models(
         self, settings: Settings, rule: MatchRule, prompt: Sequence[int]

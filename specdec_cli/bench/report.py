@@ -94,6 +94,7 @@ def _model(loaded: LoadedModel) -> Report:
         "file": weights.header.path.name,
         "bytes": weights.header.weight_bytes,
         "device": weights.device,
+        "kernels": weights.placement.whose_kernels,
         "load_seconds": weights.load_seconds,
     }
 

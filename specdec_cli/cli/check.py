@@ -10,10 +10,11 @@ from specdec_cli.errors import SpecdecError
 
 @options.with_flags(*options.MODELS, *options.MACHINE, without=["model_stage"])
 def check(flags: dict[str, Any], as_json: options.Json = False, quiet: options.Quiet = False) -> None:
-    """Check rollback, same text and the cost curve on this device and model."""
+    """Check rollback, same text, the kernels and the cost curve on this device and model."""
     from specdec_cli.bench.report import cost_curve
-    from specdec_cli.checkup import check_rollback, check_same_text
+    from specdec_cli.checkup import check_kernels, check_rollback, check_same_text
     from specdec_cli.engine import Engine, target_role
+    from specdec_cli.kernel_comparison import compare_kernels
     from specdec_cli.ui import document
     from specdec_cli.ui.bench_report import cost_chart
     from specdec_cli.ui.console import reader_may_leave
@@ -29,14 +30,31 @@ def check(flags: dict[str, Any], as_json: options.Json = False, quiet: options.Q
             findings += check_same_text(engine, settings)
         weights, calibration = engine.lineup.target.weights, engine.lineup.target.calibration(target_role(settings))
         report: dict[str, Any] = {"model": weights.header.path.name, "architecture": weights.header.architecture}
-        report |= {"device": weights.device, "bit_exact": calibration.bit_exact, **cost_curve(calibration.costs.base)}
+        report |= {"device": weights.device, "kernels": weights.placement.whose_kernels}
+        report |= {"bit_exact": calibration.bit_exact, **cost_curve(calibration.costs.base)}
+    keeps_the_text = all(finding.passed for finding in findings)
+    comparison = compare_kernels(weights.header, settings, weights.placement, reporter)
+    findings += [check_kernels(comparison)] if comparison else []
+    timings = comparison.timings if comparison else {}
     with reader_may_leave():
         if as_json:
+            report["kernel_timings"] = {name: timing._asdict() for name, timing in timings.items()}
             print_json(report | {"checks": [finding._asdict() for finding in findings]})
         else:
             exactness = "bit-exact" if calibration.bit_exact else "not bit-exact: no two pass widths round alike"
             lines = [f"{report['model']} ({report['architecture']}) on {report['device']}, {exactness}."]
+            lines[0] += f" The kernels are {report['kernels']}'s."
             lines += [f"{'ok    ' if passed else 'FAILED'} {name}: {detail}." for name, passed, detail in findings]
+            lines += [_describe_timing(name, *timing) for name, timing in timings.items()]
             document.show([*map(document.Line, lines), cost_chart(report)])
-    if not all(finding.passed for finding in findings):
+    if not keeps_the_text:
         raise SpecdecError("Drafting can change this model's text here. Use --strategy plain, and report this output.")
+    if comparison and not comparison.agree:
+        raise SpecdecError(
+            "specdec's kernels are wrong for this model. Use --kernels llama.cpp, and report this output."
+        )
+
+
+def _describe_timing(kernels: str, prompt_tokens_per_second: float, pass_seconds: dict[int, float]) -> str:
+    rows, times = ", ".join(map(str, pass_seconds)), ", ".join(f"{1000 * one:.1f}" for one in pass_seconds.values())
+    return f"--kernels {kernels}: prompts at {prompt_tokens_per_second:,.0f} tokens/s; {rows} rows in {times} ms."

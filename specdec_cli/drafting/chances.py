@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from specdec_cli.decoding.tree import Distribution, Source
 from specdec_cli.drafting.lookup import COPYING, Match
+from specdec_cli.drafting.track_record import TrackRecord
 
 MAX_LEAD = 6.0
 DRIFT = 0.004  # The share of the first doubt that comes back with each token: a text changes as it goes.
@@ -40,6 +41,13 @@ PRIORS = {
     "overruled match": ((0.7, 0.4), (0.3, 0.15), (1.1, 0.15)),
     "runner-up": ((0.2, 0.4), (0.9, 0.15)),
 }
+FIRST_RECORD = TrackRecord(
+    {name: [weight for weight, _ in prior] for name, prior in PRIORS.items() if name not in ("forced", "match")},
+    sorted(TYPICAL_LEADS),
+    FIRST_LOST,
+)
+TELLING_TOKENS = 256  # A run of this many counts for as much as the record before it.
+FORGOTTEN = 0.1  # Of the record, in a run that never asks the draft: a poor record must not keep it idle for good.
 
 
 class Evidence(NamedTuple):
@@ -88,21 +96,35 @@ class _Question(NamedTuple):
 
 
 class Chances:
-    def __init__(self) -> None:
+    def __init__(self, record: TrackRecord = FIRST_RECORD) -> None:
+        self._record = record
         self.models = models = {name: OnlineLogistic(*prior) for name, prior in PRIORS.items()}
+        for name, weights in record.weights.items():
+            models[name].weights = weights
         self._forced, self._match, self._draft = models["forced"], models["match"], models["draft"]
         self._agreed, self._disputed = models["agreed"], models["disputed"]
         self._overruled_match, self._runner_up = models["overruled match"], models["runner-up"]
-        self._lost = FIRST_LOST  # The log-odds that the draft is of no use on this text.
+        self._lost = record.lost  # The log-odds that the draft is of no use on this text.
         self._judged = 0  # Tokens that the draft was judged on.
         self._hit_rate = 0.4  # Of recent matches.
         self._recent: deque[tuple[float, float | None, bool]] = deque(maxlen=RECENT_TOKENS)
-        self._recent.extend((lead, None, False) for lead in TYPICAL_LEADS)
+        ranks = np.argsort(TYPICAL_LEADS, kind="stable").argsort()
+        self._recent.extend((record.leads[rank], None, False) for rank in ranks)
         self._recent_runs: NDArray[np.float64] | None = None
 
     @property
     def draft_is_proven(self) -> bool:
         return self._lost < FIRST_LOST
+
+    def updated_record(self) -> TrackRecord:
+        if not self._judged:
+            return self._record.towards(FIRST_RECORD, FORGOTTEN)
+        count = len(TYPICAL_LEADS)
+        leads = np.quantile([lead for lead, _, _ in self._recent], (np.arange(count) + 0.5) / count).tolist()
+        weights = {name: self.models[name].weights for name in self._record.weights}
+        # A draft that was lost on one text gets a fair trial on the next.
+        this_run = TrackRecord(weights, leads, min(self._lost, FIRST_LOST))
+        return self._record.towards(this_run, self._judged / (self._judged + TELLING_TOKENS))
 
     def guesses(self, evidence: Evidence) -> list[Guess]:
         """Likeliest first. The chances add up to less than one."""

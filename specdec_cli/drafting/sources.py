@@ -6,9 +6,10 @@ from functools import cached_property
 
 from specdec_cli.decoding.constraint import Guide
 from specdec_cli.decoding.tree import History, Node, Path
-from specdec_cli.drafting.chances import Chances, Evidence, Guess
+from specdec_cli.drafting.chances import FIRST_RECORD, Chances, Evidence, Guess
 from specdec_cli.drafting.draft_model import DraftModel
 from specdec_cli.drafting.lookup import Lookup, Match
+from specdec_cli.drafting.track_record import TrackRecord
 
 AUDITED_TOKENS = 16
 AUDIT_READS_AT_MOST = 64
@@ -23,11 +24,12 @@ class Sources:
         stage: DraftModel | None = None,
         prediction: Sequence[int] = (),
         guide: Guide | None = None,
+        record: TrackRecord = FIRST_RECORD,
     ) -> None:
         self.draft = draft
         self.stage = stage
         self.is_end = is_end
-        self.chances = Chances()
+        self.chances = Chances(record)
         self._prompt = self._text = prompt
         self._length = len(prompt)
         self._prediction = prediction

@@ -25,6 +25,11 @@ class Placement:
     cache_type_v: str = "f16"
     kernels: Kernels = "llama.cpp"
 
+    @property
+    def whose_kernels(self) -> str:
+        """As --kernels names them."""
+        return "specdec" if self.kernels == "specdec" else "llama.cpp"
+
 
 class Weights:
     def __init__(self, header: Header, placement: Placement, *, dry_run: bool = False, load_mtp: bool = False) -> None:
