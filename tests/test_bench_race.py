@@ -142,17 +142,17 @@ def test_an_arm_whose_answers_are_one_token_long_gets_no_speed(settings, script)
 
 
 def test_a_model_with_few_exact_widths_is_also_timed_with_fast_math(settings, script, monkeypatch):
-    kernels = LoadedModel.kernels
+    calibration = LoadedModel.calibration
 
     def padded(loaded, role):
-        real = kernels(loaded, role)
+        real = calibration(loaded, role)
         return replace(real, costs=CostTable({2: 0.1, 3: 0.1})) if role == "exact" else real
 
     def result(name):
         tokens = range(1, 12) if name in ("baseline", "auto --fast-math") else range(11)
         return made_up_run({"auto": 8, "auto --fast-math": 4}.get(name, 10), tokens)
 
-    monkeypatch.setattr(LoadedModel, "kernels", padded)
+    monkeypatch.setattr(LoadedModel, "calibration", padded)
     script.result = result
     report = race(replace(settings, model_draft=None))
     same_text = {arm["name"]: arm["same_text"] for arm in report["arms"]}

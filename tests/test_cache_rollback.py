@@ -14,9 +14,12 @@ from specdec_cli.llama.model import LlamaModel
 from specdec_cli.llama.weights import Placement, Weights
 from tests.bare_llama import BareModel
 from tests.tiny_models import ARCHITECTURES
-from tests.tiny_zoo import letters
+from tests.tiny_zoo import letters, needs_our_kernels
 
 PROMPT = list(letters(70).encode())
+
+
+pytestmark = needs_our_kernels  # Only they have one row's rounding at every width, on any CPU.
 
 
 @pytest.fixture
@@ -24,11 +27,10 @@ def load(tiny):
     with ExitStack() as stack:
 
         def load(architecture, is_target=True):
-            weights = Weights(Header(tiny(architecture)), Placement(threads=1))
+            weights = Weights(Header(tiny(architecture)), Placement(threads=1, kernels="specdec"))
             stack.callback(weights.close)
             model = LlamaModel(weights, 4096, is_target=is_target)
             stack.callback(model.close)
-            model.row_kernel_widths = range(33)  # One row's rounding at every width, on any CPU.
             model.prefill(PROMPT, lambda amount: None)
             return model
 

@@ -14,7 +14,7 @@ from specdec_cli.llama.context import Context
 from specdec_cli.llama.library import llama_cpp
 from tests.running import settings_for, specdec
 from tests.tiny_models import ARCHITECTURES, DRAFT_NOISE
-from tests.tiny_zoo import engine_for
+from tests.tiny_zoo import engine_for, needs_our_kernels
 
 
 def check(*arguments):
@@ -48,9 +48,34 @@ def test_with_the_pass_sizes_and_the_probe_of_a_gpu(tiny, monkeypatch, architect
     assert result.exit_code == 0 and json.loads(result.stdout)["device"] == "CUDA0"
 
 
+@needs_our_kernels
 def test_the_report_for_a_person(tiny):
     run = specdec("check", "-m", tiny(), "-t", 1, "-c", 200)
-    assert run.returncode == 0 and b"(llama) on CPU, bit-exact" in run.stdout and run.stdout.count(b"\nok ") == 3
+    assert run.returncode == 0 and b"(llama) on CPU, bit-exact" in run.stdout and run.stdout.count(b"\nok ") == 4
+
+
+@needs_our_kernels
+def test_both_sets_of_kernels_are_compared_and_timed(tiny):
+    result, findings = check("-m", tiny())
+    assert result.exit_code == 0 and findings["kernels"]["passed"]
+    assert set(json.loads(result.stdout)["kernel_timings"]) == {"specdec", "llama.cpp"}
+
+
+def test_kernels_that_were_turned_off_are_not_run_for_a_comparison(tiny):
+    result, findings = check("-m", tiny(), "--kernels", "llama.cpp")
+    report = json.loads(result.stdout)
+    assert (result.exit_code, report["kernels"], report["kernel_timings"]) == (0, "llama.cpp", {})
+    assert "kernels" not in findings
+
+
+@needs_our_kernels
+def test_it_fails_when_our_kernels_agree_only_with_themselves(tiny, monkeypatch, tmp_path):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    decode = Context.decode
+    monkeypatch.setattr(Context, "decode", lambda own, *given: decode(own, *given) * (-1 if own.lowering else 1))
+    result, findings = check("-m", tiny(), "--kernels", "specdec")
+    assert [name for name, finding in findings.items() if not finding["passed"]] == ["kernels"]
+    assert isinstance(result.exception, SpecdecError) and "--kernels llama.cpp" in str(result.exception)
 
 
 def keep_rejected_rows(monkeypatch):
@@ -79,7 +104,7 @@ def test_it_fails_when_rejected_rows_stay_in_the_cache(tiny, monkeypatch, archit
 
 @pytest.mark.parametrize(("architecture", "weights"), [("llama", "F16"), ("llama", "Q4_K_M"), ("mamba", "F16")])
 def test_without_bit_exactness_it_tells_rounding_from_a_broken_rollback(tiny, monkeypatch, architecture, weights):
-    settings = settings_for(tiny(architecture, weights=weights), fast_math=True)
+    settings = settings_for(tiny(architecture, weights=weights), fast_math=True, kernels="llama.cpp")
     with engine_for(settings) as engine:
         assert check_rollback(engine, settings).passed
         keep_rejected_rows(monkeypatch)

@@ -9,6 +9,7 @@ import pytest
 
 from specdec_cli import prompting
 from tests.commands import child, json_lines, models_fixture, next_line, run_fixture  # noqa: F401
+from tests.tiny_zoo import BOTH_KERNELS
 
 SCHEMA = {
     "type": "object",
@@ -24,8 +25,9 @@ def schema(run):
     return "--schema", "schema.json"
 
 
-def test_each_result_equals_a_single_run(run, models):
-    flags = (*models.pair, "--system", "Be brief. " * 20, "-n", 20)
+@pytest.mark.parametrize("kernels", BOTH_KERNELS)
+def test_each_result_equals_a_single_run(run, models, kernels):
+    flags = (*models.pair, "--kernels", kernels, "--system", "Be brief. " * 20, "-n", 20)
     jobs = [
         ({"prompt": "One", "id": ["any", 1], "note": "mine"}, []),
         ({"prompt": "Two", "temp": 0.9, "seed": 4.0, "stop": None}, ["--temp", 0.9, "--seed", 4]),
@@ -37,7 +39,8 @@ def test_each_result_equals_a_single_run(run, models):
     singles = [run("generate", *flags, *own, "--json", line["prompt"]).json for line, own in jobs]
     assert [record["token_ids"] for record in outcome.records] == [single["token_ids"] for single in singles]
     assert [(record["line"], record.get("id")) for record in outcome.records[:2]] == [(1, ["any", 1]), (2, None)]
-    assert [record["stats"]["cached_tokens"] for record in outcome.records[:2]] == [0, 192]
+    shared = 216 if kernels == "specdec" else 192  # All before the user's words, or the whole steps of that.
+    assert [record["stats"]["cached_tokens"] for record in outcome.records[:2]] == [0, shared]
 
 
 def test_bad_lines_get_error_records_and_the_rest_go_on(run, models):

@@ -1,12 +1,14 @@
 """What `specdec generate` makes of its prompt and flags."""
 
 import json
+from functools import partial
 from pathlib import Path
 
 import pytest
 
 from specdec_cli.settings import PARSERS
 from tests.commands import models_fixture, run_fixture  # noqa: F401
+from tests.tiny_zoo import BOTH_KERNELS
 
 TEMPLATE_TOKENS = 19  # What the tiny models' template adds to one message.
 
@@ -137,14 +139,15 @@ def test_a_prediction_is_used_however_it_was_saved(generate):
     assert counts[0][0] < unaided["stats"]["target_passes"] / 2
 
 
-def test_the_cache_is_opt_in_and_can_be_listed_and_cleared(run, generate, monkeypatch, tmp_path):
+@pytest.mark.parametrize("kernels", BOTH_KERNELS)
+def test_the_cache_is_opt_in_and_can_be_listed_and_cleared(run, generate, monkeypatch, tmp_path, kernels):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
-    document = b"word " * 55
+    document, generate = b"word " * 55, partial(generate, "--kernels", kernels)
     fresh = generate("Why?", "-n", 20, stdin=document).out
     assert run("cache", "list", "--json").json == []
     generate("Who?", "-n", 1, "--cache", stdin=document)
     second = generate("Why?", "-n", 20, "--cache", "--json", stdin=document).json
-    assert (second["text"], second["stats"]["cached_tokens"]) == (fresh, 256)
+    assert (second["text"], second["stats"]["cached_tokens"]) == (fresh, 284 if kernels == "specdec" else 256)
     assert sorted(entry["model"] for entry in run("cache", "list", "--json").json) == ["draft", "target"]
     assert "2 stored" in run("cache", "list").out
     assert run("cache", "clear").out.startswith("Deleted 2")

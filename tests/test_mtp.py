@@ -18,7 +18,7 @@ from specdec_cli.llama.library import llama_cpp
 from specdec_cli.request import Request
 from tests.bare_llama import BareModel
 from tests.running import answer, generate, settings_for
-from tests.tiny_zoo import SAMPLERS, engine_for, letters, make_drafting_pay
+from tests.tiny_zoo import BOTH_KERNELS, SAMPLERS, engine_for, letters, make_drafting_pay
 
 SERVER = os.environ.get("SPECDEC_TEST_LLAMA_SERVER") or shutil.which("llama-server")
 PROMPT = letters(40)
@@ -58,8 +58,10 @@ def test_the_head_follows_a_growing_context(built_in):
     assert results[0].token_ids == results[1].token_ids and results[1].stats.accepted > 100
 
 
-def test_the_guesses_are_those_of_the_bare_binding(built_in):
-    settings = settings_for(built_in, raw=True, max_tokens=24, strategy="mtp")
+@pytest.mark.parametrize("kernels", BOTH_KERNELS)
+def test_the_guesses_are_those_of_the_bare_binding(tiny, kernels):
+    built_in = tiny("qwen35", mtp="built-in", weights="F32")  # Quantised inputs would magnify every rounding.
+    settings = settings_for(built_in, raw=True, max_tokens=24, strategy="mtp", kernels=kernels)
     text, steps = list(PROMPT.encode()), []
     with engine_for(settings) as engine:
         engine.get_ready(settings)
@@ -86,7 +88,7 @@ def test_the_guesses_are_those_of_the_bare_binding(built_in):
                 rows = bare.feed([token], own[-1:].copy())
             errors.append(np.abs(rows[-1] - logits).max())
             previous = length
-    assert len(errors) > 12 and max(errors) < 0.3
+    assert len(errors) > 12 and max(errors) < 0.05
 
 
 @contextmanager

@@ -9,11 +9,20 @@ import pytest
 from specdec_cli.errors import SpecdecError
 from specdec_cli.llama import caches
 from specdec_cli.llama.library import llama_cpp
+from specdec_cli.llama.prefixes import common_length
 from specdec_cli.reporting import CheckingReporter, Reporter
 from specdec_cli.request import Request, Result
 from tests.running import answer, settings_for
 from tests.tiny_models import ARCHITECTURES, DRAFT_NOISE
-from tests.tiny_zoo import SAMPLERS, engine_for, letters, record_logits
+from tests.tiny_zoo import (
+    BOTH_KERNELS,
+    SAMPLERS,
+    engine_for,
+    letters,
+    needs_our_kernels,
+    record_logits,
+    resumes_anywhere,
+)
 
 DOCUMENT = letters(300)
 PROMPTS = [
@@ -36,8 +45,9 @@ def pair(tiny, architecture, **values):
 
 
 @pytest.mark.parametrize("architecture", [*ARCHITECTURES, "mtp"])
-def test_prompts_that_share_a_beginning_equal_single_runs(tiny, architecture):
-    settings, cached = pair(tiny, architecture, raw=True, max_tokens=20), []
+@pytest.mark.parametrize("kernels", BOTH_KERNELS)
+def test_prompts_that_share_a_beginning_equal_single_runs(tiny, architecture, kernels):
+    settings, cached = pair(tiny, architecture, raw=True, max_tokens=20, kernels=kernels), []
     with engine_for(settings, reuse="prompts") as engine, engine_for(settings) as single:
         logits, expected = record_logits(engine), record_logits(single)
         for prompt in PROMPTS:
@@ -45,7 +55,21 @@ def test_prompts_that_share_a_beginning_equal_single_runs(tiny, architecture):
             assert result.token_ids == fresh.token_ids and np.array_equal(logits[-1], expected[-1])
             assert fresh.stats.cached_tokens == 0 and result.stats.accepted == fresh.stats.accepted
             cached.append(result.stats.cached_tokens)
-    assert cached[0] == 0 and cached[2:4] == [256, 640] and cached[6] == 0
+    if resumes_anywhere(architecture, kernels):
+        # The first two endings begin with the same letter. The last token is always read, for its logits.
+        assert cached == [0, 301, 300, 699, 255, 256, 0, 0]
+    else:
+        assert cached[0] == 0 and cached[2:4] == [256, 640] and cached[6] == 0
+
+
+@pytest.mark.parametrize("kernels", BOTH_KERNELS)
+def test_a_quantised_cache_is_reused_in_steps(tiny, kernels):
+    settings = pair(tiny, "llama", raw=True, max_tokens=4, kernels=kernels, cache_type_k="q8_0", cache_type_v="q8_0")
+    with engine_for(settings, reuse="prompts") as engine, engine_for(settings) as single:
+        logits, expected = record_logits(engine), record_logits(single)
+        assert [answer(engine, settings, prompt).stats.cached_tokens for prompt in PROMPTS[:2]] == [0, 256]
+        answer(single, settings, PROMPTS[1])
+    assert np.array_equal(logits[-1], expected[-1])
 
 
 @pytest.mark.parametrize("architecture", ["llama", "gemma3", "mamba", "mtp"])
@@ -97,8 +121,9 @@ def converse(settings, stops=(None,) * 4):
 
 
 @pytest.mark.parametrize("architecture", [*ARCHITECTURES, "mtp"])
-def test_a_conversation_is_the_same_under_every_strategy(tiny, architecture):
-    settings = pair(tiny, architecture, max_tokens=30)
+@pytest.mark.parametrize("kernels", BOTH_KERNELS)
+def test_a_conversation_is_the_same_under_every_strategy(tiny, architecture, kernels):
+    settings = pair(tiny, architecture, max_tokens=30, kernels=kernels)
     plain, expected = converse(replace(settings, strategy="plain"))
     for strategy in (settings.strategy, "auto"):
         results, logits = converse(replace(settings, strategy=strategy))
@@ -106,6 +131,23 @@ def test_a_conversation_is_the_same_under_every_strategy(tiny, architecture):
         assert np.array_equal(logits, expected)
     stats = results[-1].stats
     assert stats.prompt_tokens - stats.cached_tokens < (128 if architecture in ("llama", "moe") else 270)
+
+
+@needs_our_kernels
+@pytest.mark.parametrize("architecture", ["llama", "moe"])
+def test_a_conversation_on_our_kernels_resumes_after_the_answer_and_equals_a_fresh_start(tiny, architecture):
+    settings, turns, last = pair(tiny, architecture, max_tokens=12, kernels="specdec", temp=0.0), [], None
+    with engine_for(settings, reuse="conversation") as engine, engine_for(settings) as single:
+        logits, expected = record_logits(engine), record_logits(single)
+        for turn in range(3):
+            turns.append(letters(90, turn))
+            held = list(engine.lineup.target_model.text)
+            result, fresh = answer(engine, settings, *turns), answer(single, settings, *turns)
+            assert result.token_ids == fresh.token_ids
+            assert result.stats.cached_tokens == common_length(held, single.lineup.target_model.text)
+            assert not last or result.stats.cached_tokens > last.stats.prompt_tokens
+            turns.append((last := result).text)
+    assert np.array_equal(logits, expected)
 
 
 @pytest.mark.parametrize("architecture", ["llama", "gemma3", "mamba", "mtp"])

@@ -9,13 +9,23 @@ import numpy as np
 import pytest
 
 from specdec_cli import prompt_cache
+from specdec_cli.llama.kernel_choice import choose_kernels
 from specdec_cli.prompt_cache import PromptCache, list_entries, prompt_folder
 from specdec_cli.storage import cache_folder
 from tests.running import answer, settings_for
 from tests.tiny_models import ARCHITECTURES, DRAFT_NOISE
-from tests.tiny_zoo import SAMPLERS, engine_for, letters, record_logits
+from tests.tiny_zoo import (
+    BOTH_KERNELS,
+    SAMPLERS,
+    engine_for,
+    letters,
+    needs_our_kernels,
+    record_logits,
+    resumes_anywhere,
+)
 
 DOCUMENT = letters(300)
+WHOLE = 299 if choose_kernels(None, 0, print) == "specdec" else 256  # What a second run of it reuses, by default.
 
 
 @pytest.fixture(autouse=True)
@@ -44,15 +54,23 @@ def checked_run(settings, prompt=DOCUMENT):
 
 
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
-def test_a_second_question_skips_the_document_in_both_models(tiny, settings, architecture):
+@pytest.mark.parametrize("kernels", BOTH_KERNELS)
+def test_a_second_question_skips_the_document_in_both_models(tiny, settings, architecture, kernels):
     draft = str(tiny(architecture, noise=DRAFT_NOISE))
-    settings = replace(settings, model=str(tiny(architecture)), model_draft=draft, strategy="tree")
+    settings = replace(settings, model=str(tiny(architecture)), model_draft=draft, strategy="tree", kernels=kernels)
     assert run(settings, DOCUMENT + "first?")[0].stats.cached_tokens == 0
     assert len({entry.model for entry in list_entries()}) == 2
-    stats = checked_run(settings, DOCUMENT + letters(400, 1))
-    assert stats.cached_tokens == 256
-    assert checked_run(settings, DOCUMENT + letters(400, 1)).cached_tokens == 640
-    assert checked_run(settings, DOCUMENT + letters(200, 2)).cached_tokens == 256
+    questions = letters(400, 1), letters(400, 1), "?" + letters(200, 2)
+    cached = [checked_run(settings, DOCUMENT + question).cached_tokens for question in questions]
+    assert cached == ([300, 699, 300] if resumes_anywhere(architecture, kernels) else [256, 640, 256])
+
+
+@needs_our_kernels
+def test_prompts_may_part_at_any_token_on_our_kernels(settings):
+    settings = replace(settings, kernels="specdec")
+    run(settings)
+    partings = [37, 63, 65, 128, 255, 298]
+    assert [checked_run(settings, DOCUMENT[:length] + "?!").cached_tokens for length in partings] == partings
 
 
 @pytest.mark.parametrize("strategies", [("mtp", "plain"), ("lookup", "mtp"), ("mtp", "mtp")])
@@ -72,7 +90,7 @@ def test_a_window_that_does_not_line_up_with_the_passes(tiny, settings):
 
 def test_an_entry_longer_than_the_context(settings):
     run(settings, DOCUMENT + letters(900, 1))
-    assert [checked_run(replace(settings, ctx_size=320)).cached_tokens for _ in range(2)] == [0, 256]
+    assert [checked_run(replace(settings, ctx_size=320)).cached_tokens for _ in range(2)] == [0, WHOLE]
 
 
 def test_nothing_is_stored_unasked_and_what_is_stored_is_private(settings):
@@ -114,7 +132,7 @@ def test_a_damaged_file_is_a_miss_and_is_replaced(settings, damage):
     (entry,) = list_entries()
     entry.path.write_bytes(damage(entry.path.read_bytes()))
     assert checked_run(settings).cached_tokens == 0
-    assert run(settings)[0].stats.cached_tokens == 256
+    assert run(settings)[0].stats.cached_tokens == WHOLE
 
 
 @pytest.mark.parametrize("change", ["weights", "cache type"])
@@ -178,7 +196,7 @@ def test_a_drafts_state_never_pushes_out_the_targets(tiny, settings):
     tight = replace(
         settings, model_draft=str(tiny(noise=DRAFT_NOISE)), strategy="fixed", cache_size=1.5 * entry.size / 1e9
     )
-    assert [run(tight)[0].stats.cached_tokens for _ in range(3)] == [0, 256, 256]
+    assert [run(tight)[0].stats.cached_tokens for _ in range(3)] == [0, WHOLE, WHOLE]
 
 
 def test_a_long_entry_is_not_loaded_for_a_few_tokens(settings):

@@ -7,7 +7,7 @@ import pytest
 from tests.bare_llama import BareModel
 from tests.running import answer, generate, settings_for
 from tests.tiny_models import ARCHITECTURES, DRAFT_NOISE
-from tests.tiny_zoo import SAMPLERS, engine_for, letters, make_drafting_pay
+from tests.tiny_zoo import BOTH_KERNELS, SAMPLERS, engine_for, letters, make_drafting_pay
 
 DRAFTING = ("auto", "fixed", "threshold", "tree", "staged", "lookup")
 
@@ -27,8 +27,10 @@ def compare(target, draft, prompt, strategies=DRAFTING, samplers=SAMPLERS, **val
 
 
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
-def test_a_good_draft_of_the_same_kind(tiny, architecture):
-    stats = compare(tiny(architecture), tiny(architecture, noise=DRAFT_NOISE), letters(70), max_tokens=100)
+@pytest.mark.parametrize("kernels", BOTH_KERNELS)
+def test_a_good_draft_of_the_same_kind(tiny, architecture, kernels):
+    draft = tiny(architecture, noise=DRAFT_NOISE)
+    stats = compare(tiny(architecture), draft, letters(70), max_tokens=100, kernels=kernels)
     for strategy in ("fixed", "threshold", "tree", "staged"):
         assert 10 < stats[strategy].accepted < stats[strategy].drafted
     assert stats["fixed"].rollback_seconds > 0
@@ -64,15 +66,18 @@ def test_auto_where_drafting_pays(tiny, monkeypatch, architecture, is_good):
 
 
 @pytest.mark.parametrize("weights", ["F16", "Q4_K_M", "Q4_0"])
-def test_other_weights(tiny, weights):
-    stats = compare(tiny(weights=weights), tiny(weights=weights, noise=DRAFT_NOISE), letters(70), max_tokens=48)
+@pytest.mark.parametrize("kernels", BOTH_KERNELS)
+def test_other_weights(tiny, weights, kernels):
+    draft = tiny(weights=weights, noise=DRAFT_NOISE)
+    stats = compare(tiny(weights=weights), draft, letters(70), max_tokens=48, kernels=kernels)
     assert stats["tree"].accepted > 0
 
 
 @pytest.mark.parametrize("kind", ["q8_0", "q4_0", "f32"])
-def test_other_cache_types(tiny, kind):
+@pytest.mark.parametrize("kernels", BOTH_KERNELS)
+def test_other_cache_types(tiny, kind, kernels):
     draft, values = tiny(noise=DRAFT_NOISE), {"cache_type_k": kind, "cache_type_v": kind, "max_tokens": 48}
-    assert compare(tiny(), draft, letters(70), ["tree"], **values)["tree"].accepted > 0
+    assert compare(tiny(), draft, letters(70), ["tree"], kernels=kernels, **values)["tree"].accepted > 0
 
 
 @pytest.mark.parametrize("architecture", ["llama", "mamba"])
@@ -83,11 +88,12 @@ def test_a_third_model_stages_the_draft(tiny, architecture):
 
 
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
-def test_plain_is_what_the_bare_binding_writes(tiny, architecture):
+def test_plain_on_llama_cpps_kernels_is_what_the_bare_binding_writes(tiny, architecture):
     prompt = letters(40)
     with BareModel(tiny(architecture)) as bare:
         expected = bare.greedy(list(prompt.encode()), 12)
-    assert generate(tiny(architecture), prompt, raw=True, strategy="plain", max_tokens=12).token_ids == expected
+    result = generate(tiny(architecture), prompt, raw=True, strategy="plain", max_tokens=12, kernels="llama.cpp")
+    assert result.token_ids == expected
 
 
 @pytest.mark.parametrize("architecture", ARCHITECTURES)

@@ -2,20 +2,26 @@
 
 from contextlib import ExitStack
 from dataclasses import replace
+from itertools import accumulate, pairwise
 
 import numpy as np
 import pytest
 
 from specdec_cli.decoding.costs import CostTable
+from specdec_cli.decoding.model import COMMITTED
 from specdec_cli.engine import Engine
 from specdec_cli.llama import loaded
 from specdec_cli.llama.header import Header
+from specdec_cli.llama.kernel_choice import why_not_ours
 from specdec_cli.llama.model import LlamaModel
 from specdec_cli.llama.weights import Placement, Weights
 from specdec_cli.reporting import Reporter
 from tests.tiny_models import write_model
 
 SAMPLERS = ({"temp": 0.0}, {"temp": 0.9, "seed": 7, "repeat_penalty": 1.1})
+
+needs_our_kernels = pytest.mark.skipif(bool(why_not_ours(0)), reason=why_not_ours(0) or "")
+BOTH_KERNELS = (pytest.param("specdec", marks=needs_our_kernels), "llama.cpp")
 
 
 @pytest.fixture
@@ -33,20 +39,26 @@ def tiny(tmp_path_factory, monkeypatch):
 
 @pytest.fixture
 def rewritable(tiny):
-    """Loads a tiny model without the engine, and so with every rewrite off."""
+    """Loads a tiny model without the engine, and so with the cache in cell order."""
     with ExitStack() as stack:
 
-        def load(architecture="llama", threads=1, cache_type="f16", **options):
-            weights = Weights(Header(tiny(architecture, **options)), Placement(threads, 0, cache_type, cache_type))
+        def load(architecture="llama", threads=1, cache_type="f16", kernels="by head", **options):
+            if kernels != "llama.cpp" and (reason := why_not_ours(0)):
+                pytest.skip(reason)
+            placement = Placement(threads, 0, cache_type, cache_type, kernels)
+            weights = Weights(Header(tiny(architecture, **options)), placement)
             stack.callback(weights.close)
             model = LlamaModel(weights, 4096, is_target=True)
             stack.callback(model.close)
             model.reserve(1000)  # Or the prompt would replace the context, and what a test has patched in it.
-            if not model.context.rewriter:
-                pytest.skip("this build of llama.cpp hides its backends")
             return model
 
         yield load
+
+
+def resumes_anywhere(architecture, kernels):
+    """Whether a prompt is reused to the very token. Otherwise it is in steps of 64 or 128."""
+    return kernels == "specdec" and architecture in ("llama", "moe")
 
 
 def letters(count, seed=0):
@@ -56,16 +68,27 @@ def letters(count, seed=0):
     return "".join(generator.choice(phrases, count // 10 + 1))[:count]
 
 
+def logits_in_passes(model, text, widths):
+    """Of every token, from passes of these widths."""
+    model.restore([], None)
+    rows = []
+    for start, end in pairwise(accumulate(widths, initial=0)):
+        width = end - start
+        rows.append(model.extend(text[start:end], range(COMMITTED, width - 1), width, width).copy())
+        model.commit(range(width))
+    return np.concatenate(rows)
+
+
 def engine_for(*variants, reuse="nothing"):
     return Engine(variants, Reporter(), reuse)
 
 
 def make_drafting_pay(engine, monkeypatch):
     """Tiny targets are too quick for `auto` to draft for. This one seems slow, and the same at every width."""
-    kernels = engine.lineup.target.kernels("exact")
-    slow = replace(kernels, costs=CostTable(dict.fromkeys(kernels.costs.widths, 1.0)))
+    calibration = engine.lineup.target.calibration("exact")
+    slow = replace(calibration, costs=CostTable(dict.fromkeys(calibration.costs.widths, 1.0)))
     monkeypatch.setattr(CostTable, "observe", lambda *arguments: None)
-    monkeypatch.setattr(engine.lineup.target, "kernels", lambda role: slow)
+    monkeypatch.setattr(engine.lineup.target, "calibration", lambda role: slow)
 
 
 def record_logits(engine):
