@@ -13,7 +13,7 @@ import numpy as np
 from specdec_cli.kernels.catalogue import scheduler_definition
 from specdec_cli.kernels.compiler import compile_object
 from specdec_cli.kernels.instruction_sets import INSTRUCTION_SETS, ArmDotprod
-from specdec_cli.kernels.language import CACHE_LINE, I32, VOID, constant, intrinsic
+from specdec_cli.kernels.language import CACHE_LINE
 
 ARM = next(isa for isa in INSTRUCTION_SETS if isinstance(isa, ArmDotprod))
 TRIPLE, QEMU = "aarch64-linux-gnu", "qemu-aarch64"
@@ -56,15 +56,9 @@ class Arena:
         self.path.unlink()
 
 
-class _WithoutAssembly(ArmDotprod):
-    def pause(self):
-        """The same `yield` instruction. llvmlite aborts on inline assembly for another CPU than the host's."""
-        intrinsic("llvm.aarch64.hint", VOID, constant(I32, 1))
-
-
 def build_driver(folder):
     """The objects that every kernel is linked with."""
-    start, scheduler, isa = folder / "start.o", folder / "scheduler.o", _WithoutAssembly()
+    start, scheduler, isa = folder / "start.o", folder / "scheduler.o", ArmDotprod()
     subprocess.run([ASSEMBLER, "-o", start], input=_START, text=True, check=True)
     scheduler.write_bytes(compile_object(scheduler_definition(isa), isa, TRIPLE))
     return start, scheduler

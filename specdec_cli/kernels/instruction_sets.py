@@ -104,7 +104,7 @@ class ArmDotprod(InstructionSet):
         return intrinsic("llvm.aarch64.neon.tbl1.v16i8", entries.type, entries, indices.view(I8)).view(I32)
 
     def pause(self) -> None:
-        assembly("yield", "", VOID)
+        intrinsic("llvm.aarch64.hint", VOID, constant(I32, 1))  # YIELD.
 
 
 def _pinned(value: Value) -> Value:

@@ -63,9 +63,11 @@ def probe(model: LlamaModel, exact: bool, advance: Advance) -> Calibration:
 
 def _narrowest_widths(model: LlamaModel) -> list[int]:
     """Those to try. With 2, a lone row is padded."""
-    if not model.weights.header.has_float_weights or not model.context.leaves_to_ggml(graph.PRODUCT):
+    header = model.weights.header
+    multiplies_floats = header.has_float_weights or header.count("expert_count")  # The router of experts is F32.
+    if not multiplies_floats or not model.context.leaves_to_ggml(graph.PRODUCT):
         return [1]
-    # On x86 a lone float row has a kernel of its own. In BF16 a few rows can agree all the same, by chance.
+    # On x86 a lone float row has a kernel of its own. A few rows can agree all the same, by chance.
     return [1, 2] if model.on_gpu or platform.machine() not in ("x86_64", "AMD64") else [2]
 
 
