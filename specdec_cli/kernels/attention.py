@@ -129,7 +129,7 @@ class _Prefetcher:
         self._addresses, self._cell, self._bytes = stack(8 * SPAN), Variable(0), cache.ne[0] * format.value_bytes
         batch.locate(cache, column + SPANS_AHEAD * SPAN, self._addresses)
 
-    def tick(self, multiplications: int = 0) -> None:
+    def tick(self, work: int = 0) -> None:
         with when(self._cell.value < SPAN):
             address = self._addresses.load(I64, self._cell.value * 8)
             with loop(0, self._bytes, CACHE_LINE) as offset:

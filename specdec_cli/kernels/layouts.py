@@ -32,7 +32,7 @@ def _words(*names: str) -> np.dtype[np.void]:
 
 # One kernel applied to one node. One thread calls begin(step, workspace, threads), which sets `items`. Then any
 # threads call work(step, workspace, item, scratch), once for each item.
-STEP = _words("begin", "work", "node", "argument", "items", "next_weights", "next_weight_bytes")
+STEP = _words("begin", "work", "node", "argument", "items", "threads", "next_weights", "next_weight_bytes")
 
 # The memory that a context's steps share. `sorted_rows` and `groups` are explained in `product`.
 WORKSPACE = _words("inputs", "sorted_rows", "groups", "group_count", "scratch", "scratch_bytes", "queues", "yield_cpu")

@@ -30,8 +30,10 @@ from specdec_cli.kernels.rows import Block
 
 TILE_VECTORS = 2  # Each broadcast of an input serves this many.
 LEAST_PEAK = 0x0D000000  # The bits of 2**-101: a smaller peak's reciprocal might overflow.
+UNPACKING_WORK = 6  # Unpacking takes about as long as this many inputs do.
 
-Tick = Callable[[int], None]  # Is told of each stretch of work, in multiplications, so that it can prefetch meanwhile.
+# Is told of each stretch of work, so that it can prefetch meanwhile. A unit is one vector of values times one input.
+Tick = Callable[[int], None]
 
 
 class Panel(ABC):
@@ -55,6 +57,10 @@ class Panel(ABC):
 
     @abstractmethod
     def _multiply(self, panel: Value, blocks: Value, records: list[Value], sums: list[Value], tick: Tick) -> None: ...
+
+    def work(self, values: Value, inputs: Value) -> Value:
+        """All that a tile's ticks add up to."""
+        return values * TILE_VECTORS * (inputs + UNPACKING_WORK)
 
     def unpack(self, row_addresses: Value, offset: Value, blocks: Value, panel: Value, tick: Tick) -> None:
         """Fills the panel with the blocks that start `offset` bytes into each of the tile's rows."""
@@ -112,12 +118,12 @@ class FloatPanel(Panel):
         for index, floats in enumerate(self.format.unpack(source)):
             start.store(floats, index * self.value_bytes)
             if index % 8 == 0:
-                tick(16)
+                tick(8 * UNPACKING_WORK)
 
     def _multiply(self, panel: Value, blocks: Value, records: list[Value], sums: list[Value], tick: Tick) -> None:
         totals, unrolled = self._load_sums(sums), 4
         with loop(0, blocks * self.format.block_values, unrolled) as first:
-            tick(unrolled * TILE_VECTORS * max(4, len(records)))  # Fewer inputs wait for each other's results.
+            tick(unrolled * TILE_VECTORS * len(records))
             for index in range(unrolled):
                 weights = self._load_vectors(panel + first * self.value_bytes + index * self.value_bytes)
                 for record, row in zip(records, totals, strict=True):
@@ -170,7 +176,7 @@ class QuantPanel(Panel):
     def _unpack_block(self, source: Block, block: Value, panel: Value, tick: Tick) -> None:
         start = panel + block * (self._runs * self._run_bytes)
         for index, run in enumerate(self.format.unpack(source)):
-            tick(3 * self._steps)
+            tick(self.format.run_values * UNPACKING_WORK)
             codes = [code ^ -0x7F7F7F80 for code in run.codes] if self._flips_signs else run.codes
             for place, part in enumerate([*codes, run.scale, *([] if run.offset is None else [run.offset])]):
                 start.store(part, index * self._run_bytes + place * self._row_bytes)
@@ -201,7 +207,7 @@ class QuantPanel(Panel):
     ) -> list[list[Value]]:
         """One run's products with each record, before the input's scale, plus any addends."""
         isa, start = self.isa, panel + run * self._run_bytes
-        tick(self._steps * TILE_VECTORS * len(records))
+        tick(self.format.run_values * TILE_VECTORS * len(records))
         corrections = [record + run * 4 + self.values for record in records]
         nothing = constant(vector(I32, isa.lanes), 0)
         dots = [[Sum(nothing.like(at.load(I32)) if self._zero else nothing)] * TILE_VECTORS for at in corrections]

@@ -29,7 +29,7 @@ from specdec_cli.kernels.panels import Panel
 
 ENCODED_PER_ITEM = 4096  # Values. Fewer are not worth sharing between threads.
 NO_MATRIX = -1  # An expert id that asks for a row of zeros.
-MULTIPLICATIONS_PER_LINE = 16  # Between two prefetches.
+_FRACTION_BITS = 12  # Of a prefetcher's pace.
 
 
 def define(module: Any, panel: Panel) -> None:
@@ -39,7 +39,8 @@ def define(module: Any, panel: Panel) -> None:
         call.step["items"] = minimum(rows, divide_up(rows * call.node.source(1).ne[0], ENCODED_PER_ITEM))
     with steps.work(module, "encode") as (call, item, _):
         _encode(panel, call, item)
-    with steps.begin(module, "multiply") as (call, _):
+    with steps.begin(module, "multiply") as (call, threads):
+        call.step["threads"] = threads
         call.step["items"] = call.workspace["group_count"] * divide_up(call.node.ne[0], panel.rows)
     with steps.work(module, "multiply") as (call, item, scratch):
         _multiply(panel, call, item, scratch)
@@ -100,27 +101,28 @@ def _encode(panel: Panel, call: steps.Call, item: Value) -> None:
 class _Prefetcher:
     """Brings in the next tile while this one is multiplied.
 
-    A tile's rows are short streams side by side, which the CPU's own prefetcher cannot follow. The requests are spread
-    through the work, because memory would idle after a burst.
+    A tile's rows are short streams side by side, which the CPU's own prefetcher cannot follow. The requests keep pace
+    with the work, because the multipliers would idle during a burst, and memory after it.
     """
 
-    def __init__(self, start: Value) -> None:
-        self._next, self._limit = Variable(start), Variable(start)
+    def __init__(self, start: Value, size: Value, work: Value) -> None:
+        self._start, self._pace = start, (size << _FRACTION_BITS) // maximum(work, 1)
+        self._asked, self._due = Variable(0), Variable(0)
 
-    def allow(self, size: Value) -> None:
-        self._limit.value += size
+    def tick(self, work: int) -> None:
+        self._due.value += self._pace * work
+        with loop(self._asked.value, self._due.value >> _FRACTION_BITS, CACHE_LINE) as offset:
+            (self._start + offset).prefetch()
+            self._asked.value = offset + CACHE_LINE
 
-    def tick(self, multiplications: int) -> None:
-        with when(self._next.value < self._limit.value):
-            lines = max(1, round(multiplications / MULTIPLICATIONS_PER_LINE))
-            for line in range(lines):
-                self._next.value.prefetch(line * CACHE_LINE)
-            self._next.value += lines * CACHE_LINE
 
-    def catch_up(self) -> None:
-        with loop(self._next.value, self._limit.value, CACHE_LINE) as line:
-            line.prefetch()
-            self._next.value = line + CACHE_LINE
+def _next_tile(call: steps.Call, item: Value, tile_end: Value) -> Value:
+    """Where this thread will read next: after the last item of its share, in its share of the next weights."""
+    step, threads = call.step, call.step["threads"]
+    next_thread = divide_up((item + 1) * threads, step["items"])
+    ends_share = steps.share(step["items"], next_thread, threads)[0].equals(item + 1) & step["next_weights"].differs(0)
+    in_next_weights = step["next_weights"] + steps.share(step["next_weight_bytes"], next_thread - 1, threads)[0]
+    return select(ends_share, in_next_weights, tile_end)
 
 
 def _multiply(panel: Panel, call: steps.Call, item: Value, sums: Value) -> None:
@@ -137,16 +139,15 @@ def _multiply(panel: Panel, call: steps.Call, item: Value, sums: Value) -> None:
     with loop(0, count) as index:
         sums.store(constant(all_sums, 0.0), index * sums_stride)
 
-    prefetcher, blocks_per_panel = _Prefetcher(tile + height * weights.nb[1]), panel.values // format.block_values
+    blocks_per_panel, tile_bytes = panel.values // format.block_values, height * weights.nb[1]
     all_blocks = select(matrix.differs(NO_MATRIX), weights.ne[0] // format.block_values, 0)
+    prefetcher = _Prefetcher(_next_tile(call, item, tile + tile_bytes), tile_bytes, panel.work(weights.ne[0], count))
     records, panel_stride = call.workspace["inputs"] + first * panel.record_bytes, _rows(node) * panel.record_bytes
     with loop(0, all_blocks, blocks_per_panel) as block:
         blocks = minimum(all_blocks - block, blocks_per_panel)
-        prefetcher.allow(blocks * (format.block_bytes * panel.rows))
         panel.unpack(row_addresses, block * format.block_bytes, blocks, unpacked, prefetcher.tick)
         own_records = records + block // blocks_per_panel * panel_stride
         panel.multiply(unpacked, blocks, own_records, count, sums, sums_stride, prefetcher.tick)
-        prefetcher.catch_up()
 
     with loop(0, count) as index:
         row = call.workspace["sorted_rows"].load(I64, (first + index) * 8)

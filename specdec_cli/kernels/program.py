@@ -66,7 +66,7 @@ class Program:
     def __init__(self, steps: Sequence[Step], workspace: Workspace) -> None:
         rows, next_weights = [], (0, 0)
         for step in reversed(steps):
-            rows.append((step.begin, step.work, step.node, step.argument, 0, *next_weights))
+            rows.append((step.begin, step.work, step.node, step.argument, 0, 0, *next_weights))
             next_weights = step.weights if step.weights[1] else next_weights
         self._steps = workspace.allocate(len(steps) * STEP.itemsize).view(STEP)
         self._steps[:] = rows[::-1]
