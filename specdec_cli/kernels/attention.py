@@ -9,6 +9,7 @@ import math
 from typing import Any
 
 from specdec_cli.kernels import steps
+from specdec_cli.kernels.float_panels import ShortRowPanel
 from specdec_cli.kernels.formats import FLOAT_BLOCK, FloatFormat
 from specdec_cli.kernels.functions import exp, tanh
 from specdec_cli.kernels.instruction_sets import InstructionSet
@@ -33,7 +34,6 @@ from specdec_cli.kernels.language import (
     when,
 )
 from specdec_cli.kernels.layouts import Tensor
-from specdec_cli.kernels.panels import FloatPanel
 
 SPAN = FLOAT_BLOCK  # Cells, and a head's dimensions, are taken this many at a time.
 SPAN_BYTES = 4 * SPAN
@@ -58,10 +58,10 @@ def define(module: Any, isa: InstructionSet, keys: FloatFormat, values: FloatFor
         call.step["items"] = heads * batches
     with steps.work(module, "attend") as (call, item, scratch):
         batch = _Batch(call, item, scratch)
-        _score(batch, FloatPanel(isa, keys, SPAN))
+        _score(batch, ShortRowPanel(isa, keys, SPAN))
         with loop(0, batch.count) as query:
             _softmax(batch, query)
-        _weigh(batch, FloatPanel(isa, values, SPAN))
+        _weigh(batch, ShortRowPanel(isa, values, SPAN))
 
 
 class _Batch:
@@ -141,7 +141,7 @@ class _Prefetcher:
             self.tick()
 
 
-def _score(batch: _Batch, panel: FloatPanel) -> None:
+def _score(batch: _Batch, panel: ShortRowPanel) -> None:
     queries, addresses, unpacked, one = batch.queries, stack(8 * SPAN), stack(panel.bytes), constant(I64, 1)
     spans = queries.ne[0] // SPAN
     with loop(0, batch.count) as query, loop(0, spans) as span:
@@ -189,7 +189,7 @@ def _in_units(weights: Value) -> Value:
     return (minimum(weights, 1.0) * (1 / TOTAL_UNIT)).to(I32)
 
 
-def _weigh(batch: _Batch, panel: FloatPanel) -> None:
+def _weigh(batch: _Batch, panel: ShortRowPanel) -> None:
     """Here a panel's lanes are dimensions and its values are cells, so it needs no transposing."""
     node, format, addresses, unpacked = batch.node, panel.format, stack(8 * SPAN), stack(panel.bytes)
     width, stored = batch.values.ne[0], vector(I16 if format.value_bytes == 2 else I32, panel.rows)

@@ -11,7 +11,6 @@ from specdec_cli.kernels import attention, compiler, product, scheduler
 from specdec_cli.kernels.compiler import Symbols
 from specdec_cli.kernels.formats import FORMATS, FloatFormat
 from specdec_cli.kernels.instruction_sets import InstructionSet
-from specdec_cli.kernels.panels import panel_for
 from specdec_cli.kernels.program import Workspace
 from specdec_cli.storage import atomic_path, cache_folder, make_private_folder
 
@@ -37,7 +36,7 @@ def scheduler_definition(isa: InstructionSet) -> Definition:
 
 
 def product_definition(isa: InstructionSet, type_id: int) -> Definition:
-    return lambda module: product.define(module, panel_for(isa, FORMATS[type_id]))
+    return lambda module: product.define(module, product.panel_for(isa, FORMATS[type_id]))
 
 
 def attention_definition(isa: InstructionSet, type_ids: tuple[int, int]) -> Definition:

@@ -143,7 +143,7 @@ class Attention(Example):
 def product_trial(workspace: Workspace, type_id: int) -> Product:
     """Nine experts get from one to nine rows each, which takes every path through the kernel."""
     generator, experts = np.random.default_rng(type_id), np.repeat(np.arange(9, dtype=np.int32), np.arange(1, 10))
-    length = 512 if FORMATS[type_id].block_values == 256 else 288
+    length = 1024 + FORMATS[type_id].block_values  # It ends within a panel.
     weights, inputs = random_weights(type_id, (9, 37, length), generator), generator.standard_normal((45, 1, length))
     return Product(workspace, type_id, weights, inputs.astype(np.float32), generator.permutation(experts)[:, None])
 

@@ -7,6 +7,9 @@ each matrix, and lays their records out as [panel][sorted row]. Later products o
 from typing import Any
 
 from specdec_cli.kernels import steps
+from specdec_cli.kernels.float_panels import LongRowPanel
+from specdec_cli.kernels.formats import FloatFormat, Format
+from specdec_cli.kernels.instruction_sets import InstructionSet
 from specdec_cli.kernels.language import (
     CACHE_LINE,
     F32,
@@ -25,14 +28,19 @@ from specdec_cli.kernels.language import (
     when,
 )
 from specdec_cli.kernels.layouts import GROUP, Struct, Tensor
-from specdec_cli.kernels.panels import Panel
+from specdec_cli.kernels.panels import ProductPanel
+from specdec_cli.kernels.quant_panel import QuantPanel
 
 ENCODED_PER_ITEM = 4096  # Values. Fewer are not worth sharing between threads.
 NO_MATRIX = -1  # An expert id that asks for a row of zeros.
 _FRACTION_BITS = 12  # Of a prefetcher's pace.
 
 
-def define(module: Any, panel: Panel) -> None:
+def panel_for(isa: InstructionSet, format: Format) -> ProductPanel:
+    return LongRowPanel(isa, format) if isinstance(format, FloatFormat) else QuantPanel(isa, format)
+
+
+def define(module: Any, panel: ProductPanel) -> None:
     with steps.begin(module, "encode") as (call, _):
         rows = _rows(call.node)
         _sort_rows(call)
@@ -87,7 +95,7 @@ def _sort_rows(call: steps.Call) -> None:
     call.workspace["group_count"] = kept.value
 
 
-def _encode(panel: Panel, call: steps.Call, item: Value) -> None:
+def _encode(panel: ProductPanel, call: steps.Call, item: Value) -> None:
     node, inputs, block_values = call.node, call.node.source(1), panel.format.block_values
     records, rows, blocks_per_panel = call.workspace["inputs"], _rows(node), panel.values // block_values
     with loop(*steps.share(rows, item, call.step["items"])) as place:
@@ -125,7 +133,7 @@ def _next_tile(call: steps.Call, item: Value, tile_end: Value) -> Value:
     return select(ends_share, in_next_weights, tile_end)
 
 
-def _multiply(panel: Panel, call: steps.Call, item: Value, sums: Value) -> None:
+def _multiply(panel: ProductPanel, call: steps.Call, item: Value, sums: Value) -> None:
     node, weights, format = call.node, call.node.source(0), panel.format
     tiles, sums_stride, all_sums = divide_up(node.ne[0], panel.rows), 4 * panel.rows, vector(F32, panel.rows)
     group, first_row = _group(call, item // tiles), item % tiles * panel.rows

@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from specdec_cli.kernels.compiler import Symbols
+from specdec_cli.kernels.float_panels import LongRowPanel
 from specdec_cli.kernels.language import CACHE_LINE
 from specdec_cli.kernels.layouts import GROUP, PROGRAM, STEP, WORKSPACE
 from specdec_cli.kernels.scheduler import QUEUE_BYTES
@@ -51,7 +52,7 @@ class Workspace:
 
     def reserve_products(self, rows: int, values: int, matrices: int) -> None:
         """For products of at most this many output rows, input values in all, and matrices."""
-        self._grow("inputs", 4 * (values + 256 * rows))  # A value takes at most a float, and a row ends within a panel.
+        self._grow("inputs", 4 * values + LongRowPanel.record_bytes * rows)  # No record is larger, or less dense.
         self._grow("sorted_rows", 8 * rows)
         self._grow("groups", GROUP.itemsize * (matrices + 1))
         self.reserve_scratch(2 * CACHE_LINE * rows)  # A tile's sums.

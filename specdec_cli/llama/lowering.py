@@ -10,7 +10,7 @@ from specdec_cli.kernels import attention, scheduler
 from specdec_cli.kernels.catalogue import Catalogue
 from specdec_cli.kernels.formats import FORMATS, FloatFormat
 from specdec_cli.kernels.layouts import TENSOR
-from specdec_cli.kernels.panels import panel_for
+from specdec_cli.kernels.product import panel_for
 from specdec_cli.kernels.program import Program, Step, Workspace
 from specdec_cli.llama import ggml, graph
 from specdec_cli.llama.graph import Integers, Tensors, read_tensors
