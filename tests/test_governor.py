@@ -14,6 +14,11 @@ from tests.tiny_zoo import letters
 PASS = 0.125  # Seconds. Each is a window of its own.
 
 
+def seems_idle():
+    """As in a container whose quota is used up, on a host with CPUs to spare."""
+    return 1.0
+
+
 def simulate(governor, free_cores, seconds):
     """Returns the threads of each pass."""
     threads = []
@@ -30,19 +35,19 @@ def waits(threads):
 
 @pytest.mark.parametrize("most", [1, 2, 16])
 def test_a_quiet_machine_keeps_every_thread(most):
-    assert set(simulate(Governor(most), most - 0.1, 30)) == {most}
+    assert set(simulate(Governor(most, seems_idle), most - 0.1, 30)) == {most}
 
 
 @pytest.mark.parametrize(
     ("most", "free_cores", "kept"), [(2, 1.5, 1), (2, 0.4, 1), (8, 5.9, 6), (8, 3.2, 3), (1, 0.3, 1)]
 )
 def test_a_busy_machine_gets_as_many_threads_as_it_has_free_cores(most, free_cores, kept):
-    threads = simulate(Governor(most), free_cores, 120)
+    threads = simulate(Governor(most, seems_idle), free_cores, 120)
     assert threads[1] == kept and threads.count(kept) > 0.95 * len(threads)
 
 
 def test_short_passes_are_judged_together():
-    governor = Governor(2)
+    governor = Governor(2, seems_idle)
     governor.observe(0.3 * WINDOW, 0)  # The system has not yet accounted for it.
     assert governor.threads == 2
     governor.observe(0.8 * WINDOW, 2.2 * WINDOW)
@@ -53,17 +58,25 @@ def test_short_passes_are_judged_together():
 
 
 def test_all_the_threads_are_tried_less_and_less_often_up_to_a_limit():
-    *whole, _ = waits(simulate(Governor(2), 1.5, 60))
+    *whole, _ = waits(simulate(Governor(2, seems_idle), 1.5, 60))
     assert whole == [min(FIRST_PATIENCE * 2**turn, MOST_PATIENCE) for turn in range(len(whole))]
     assert whole[-2:] == [MOST_PATIENCE] * 2
 
 
 def test_the_threads_come_back_and_a_long_calm_is_met_with_fresh_patience():
-    governor = Governor(2)
+    governor = Governor(2, seems_idle)
     simulate(governor, 1.5, 60)
     calm = simulate(governor, 2, 30)
     assert sum(waits(calm)) <= MOST_PATIENCE and calm[-1] == 2
     assert waits(simulate(governor, 1.5, 5))[0] == FIRST_PATIENCE
+
+
+def test_no_thread_is_added_until_a_cpu_is_idle():
+    idle = [0.1]
+    governor = Governor(2, lambda: idle[0])
+    assert simulate(governor, 1.5, 60).count(2) == 1
+    idle[0] = 0.9
+    assert simulate(governor, 2, 1)[1:] == [2] * 7
 
 
 def test_models_on_the_same_threads_share_a_governor():

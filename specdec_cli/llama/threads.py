@@ -17,6 +17,13 @@ def usable_cpus() -> int:
     return max(1, min([allowed, *_quotas()]))
 
 
+def idle_cpus() -> float:
+    """How many of this process's CPUs were idle, on average since the last call."""
+    loads = psutil.cpu_percent(percpu=True)
+    allowed = os.sched_getaffinity(0) if sys.platform == "linux" else range(len(loads))
+    return sum(1 - load / 100 for cpu, load in enumerate(loads) if cpu in allowed)
+
+
 def default_threads() -> int:
     """Two threads on one core share its memory bandwidth, which is what decoding waits for."""
     return min(usable_cpus(), psutil.cpu_count(logical=False) or sys.maxsize)
