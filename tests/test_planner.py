@@ -76,7 +76,7 @@ def test_it_branches_on_a_flat_curve(drafts):
     assert sum(map(branches, drafts)) > len(drafts) / 2
 
 
-@pytest.mark.parametrize("curve", ["steep", "q4"])
+@pytest.mark.parametrize("curve", ["steep", "q4-llama.cpp"])
 def test_it_never_branches_on_a_steep_curve(drafts, curve):
     simulate(prose(), Settings(), *machines(curve))
     assert drafts and not any(map(branches, drafts))
@@ -87,7 +87,7 @@ def test_it_stays_below_a_cliff(drafts):
     assert max(draft.min_width for draft in drafts) == 8
 
 
-@pytest.mark.parametrize(("curve", "least", "most"), [("f16", 2, 4), ("q8-fast-memory", 1, 2)])
+@pytest.mark.parametrize(("curve", "least", "most"), [("f16-llama.cpp", 2, 4), ("q8-fast-memory", 1, 2)])
 def test_an_untried_draft_gets_more_steps_where_they_are_cheap(drafts, curve, least, most):
     simulate(spoil(prose()), Settings(), *machines(curve))
     assert max(len(node.path) for draft in drafts[:2] for node in draft.root.descendants()) in range(least, most + 1)
@@ -95,14 +95,14 @@ def test_an_untried_draft_gets_more_steps_where_they_are_cheap(drafts, curve, le
 
 def test_a_draft_that_is_known_to_read_prompts_quickly_is_given_a_longer_one():
     recording = replace(prose(64), prompt=list(range(1000, 2000)))
-    target, draft = machines("q8")
+    target, draft = machines("q8-slow-memory")
     assert simulate(recording, Settings(), target, draft).drafted == 0
     believed = draft.costs.as_stored()
     believed.observe_prompt(100, 100, believed.prompt_seconds(100, 100) / 10)
     assert simulate(recording, Settings(), target, draft._replace(believed=believed.as_stored())).drafted > 30
 
 
-@pytest.mark.parametrize("curve", ["q8", "f16"])
+@pytest.mark.parametrize("curve", ["q8-slow-memory", "f16-llama.cpp", "f16"])
 def test_a_long_prompt_is_not_read_for_a_short_answer_but_is_for_a_long_one(curve):
     def job_seconds(tokens, strategy):
         answer = prose(tokens)
@@ -122,7 +122,7 @@ def test_a_slow_prompt_is_half_believed_and_a_short_one_not_at_all():
 
 
 def test_it_pads_to_a_wider_pass_that_is_cheaper(drafts):
-    simulate(prose(), Settings(draft_max=5), *machines("q8-unstreamed"))
+    simulate(prose(), Settings(draft_max=5), *machines("q8-llama.cpp"))
     widths = {draft.min_width for draft in drafts}
     assert 6 not in widths and 4 in widths
 
@@ -183,6 +183,6 @@ def test_wild_timings_leave_a_table_that_recovers():
 
 def test_one_slow_pass_changes_little():
     costs = machines("q8")[0].costs
-    for seconds in [0.062] * 20 + [5.0]:
+    for seconds in [0.045] * 20 + [5.0]:
         costs.observe(1, 0, seconds)
-    assert costs.base[1] < 0.07
+    assert costs.base[1] < 0.051

@@ -32,7 +32,7 @@ def record_path(target_fingerprint: str, draft_fingerprint: str, sampled: bool) 
 
 def load_record(path: Path, first: TrackRecord) -> TrackRecord:
     """`first`, unless the file holds a sound record of the same shape."""
-    with suppress(OSError, ValueError, TypeError, KeyError, OverflowError):
+    with suppress(OSError, ValueError, TypeError, KeyError, OverflowError, RecursionError):
         record = first.towards(TrackRecord(**json.loads(path.read_bytes())), 1)
         if (np.abs(np.hstack([*record.weights.values(), record.leads, record.lost])) < MOST_SIZE).all():
             return record
