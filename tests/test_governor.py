@@ -91,3 +91,11 @@ def test_a_model_obeys_only_where_fewer_threads_can_change_no_bit(rewritable, ke
     model.context._governor = SimpleNamespace(threads=1, watching=nullcontext)
     first, second = (model.prefill(prompt, lambda amount: None).copy() for _ in range(2))
     assert llama_cpp.llama_n_threads_batch(model.context.handle) == threads and np.array_equal(first, second)
+
+
+def test_a_host_that_takes_a_share_of_every_core_does_not_cost_more_and_more_threads():
+    governor, threads = Governor(64, seems_idle), []
+    for _ in range(500):
+        governor.observe(PASS, PASS * 0.95 * governor.threads)
+        threads.append(governor.threads)
+    assert min(threads) >= 60

@@ -38,7 +38,11 @@ class Governor:
         cores = self._cpu_seconds / self._seconds
         self._seconds_to_retry -= self._seconds
         self._seconds = self._cpu_seconds = 0.0
-        if self.threads > 1 and cores < self.threads - MISSING_CORES:
+        # A host that takes a share of every core would otherwise cost us more threads in each window.
+        is_starved = self.threads > 1 and cores < self.threads - MISSING_CORES
+        if is_starved and self.threads < self._most_threads and self._idle_cpus() >= IDLE_TO_RETRY:
+            self.threads = self._most_threads if self._seconds_to_retry <= 0 else self.threads
+        elif is_starved:
             self.threads = max(1, int(cores + MISSING_CORES))
             self._seconds_to_retry, self._patience = self._patience, min(2 * self._patience, MOST_PATIENCE)
             self._idle_cpus()  # Starts the next reading.
