@@ -24,8 +24,8 @@ _ALL_THREADS = -1
 _WITH_SCRATCH = ("ROPE", "SET_ROWS", "SOFT_MAX", "TOP_K")
 # and these need none, on floats.
 _WITHOUT_SCRATCH = (
-    *("ADD", "ADD_ID", "SUB", "MUL", "DIV", "SQR", "SQRT", "SCALE", "CLAMP", "UNARY", "GLU"),
-    *("NORM", "RMS_NORM", "L2_NORM", "SUM_ROWS", "ARGSORT"),
+    *("ADD", "ADD_ID", "SUB", "MUL", "DIV", "SQR", "SQRT", "LOG", "SCALE", "CLAMP", "UNARY", "GLU"),
+    *("NORM", "RMS_NORM", "L2_NORM", "SUM_ROWS", "POOL_1D", "ARGSORT"),
     *("GET_ROWS", "CONT", "CPY", "DUP", "CONCAT", "REPEAT", "PAD", "FILL"),
 )
 
@@ -102,7 +102,7 @@ class Lowering:
         return _Plan(np.array(rewritten, np.intp), products, lengths, matrices, attentions, scratch_users, kept_alive)
 
     def _steps(self, address: int, node: np.void, sources: Tensors) -> list[Step]:
-        """None for a node that stays ggml's."""
+        """Empty for a node that stays ggml's."""
         op = int(node["op"])
         if op in _PRODUCTS:
             return self._product_steps(address, node, sources) if _is_plain_product(node, sources) else []

@@ -139,7 +139,8 @@ class LlamaModel:
         for start, end in pairwise(self._pass_boundaries(len(prompt))):
             outputs = int(end == len(prompt))
             if outputs and not self.covered and self.weights.header.architecture in MTP_ARCHITECTURES:
-                # A head needs every row of the last layer, which then rounds as a wide pass does: so with none too.
+                # An MTP head needs every row of the last layer, which changes the rounding.
+                # Do the same without a head, so that the text is the same.
                 outputs = end - start
             logits = self._decode(prompt[start:end], range(start, end), outputs)
             self.text += prompt[start:end]
