@@ -127,5 +127,8 @@ class _Endless:
     def piece(self, token: int) -> bytes:
         return b""
 
+    def spelling(self, token: int) -> str:
+        return ""
+
     def is_end(self, token: int) -> bool:
         return False

@@ -22,6 +22,10 @@ from specdec_cli.prompting import Prompter
 from specdec_cli.reporting import Reporter
 from specdec_cli.request import Request
 from specdec_cli.settings import TREES, Settings
+from specdec_cli.text.sandbox import SANDBOX
+
+PREDICTED_CHARACTERS = 8  # For each token that the answer has room for.
+LEAST_PREDICTED = 2**16
 
 
 def target_role(settings: Settings) -> str:
@@ -39,6 +43,8 @@ class Engine:
         self._latest_chances: dict[Path, Chances] = {}  # Of each pair's latest run, by where its record is stored.
         self._stats = Stats()  # Of the current run. Loading counts toward the first.
         started = time.perf_counter()
+        if not variants[0].raw:
+            SANDBOX.start()
         self.lineup = Lineup(variants, reuse, reporter, lambda message: self._stats.notice(message))
         try:
             self.prompter = Prompter(self.lineup.target.weights, variants[0], self.lineup.context_limit)
@@ -78,14 +84,14 @@ class Engine:
         target = self.timed_target(settings)
         draft, stage = self._draft_models(settings, rule, prompt.tokens)
         self._explain_limits(request, target, draft)
-        prediction = vocabulary.tokenize(request.prediction) if request.prediction else []
+        room = self.lineup.context_limit - len(prompt.tokens)
+        answer = Answer(vocabulary, settings.stop, settings.max_tokens, room, prompt.thinking)
+        prediction = self._predicted_tokens(request.prediction, answer.tokens_left)
         path = self._record_path(settings, rule)
         record = self._track_record(path) if path else FIRST_RECORD
         sources = Sources(prompt.tokens, vocabulary.is_end, draft, stage, prediction, rule.sampler.guide, record)
         if path and self.learn:
             self._latest_chances[path] = sources.chances
-        room = self.lineup.context_limit - len(prompt.tokens)
-        answer = Answer(vocabulary, settings.stop, settings.max_tokens, room, prompt.thinking)
         strategy = STRATEGY_BUILDERS[settings.method](settings, sources, target)
         decoder = Decoder(target, strategy, rule, answer, settings.draft_max)
 
@@ -110,6 +116,15 @@ class Engine:
         if loaded is self.lineup.target:
             self._stats.bit_exact, self._stats.target_device = calibration.bit_exact, loaded.weights.device
         return TimedModel(loaded.model, calibration.costs, self._stats, reporter=self.reporter)
+
+    def _predicted_tokens(self, prediction: str, answer_room: int) -> list[int]:
+        """Indexing takes time and memory, so a prediction is cut well past the longest answer that could match it."""
+        most = max(LEAST_PREDICTED, PREDICTED_CHARACTERS * answer_room)
+        if len(prediction) > most:
+            self._stats.notice(
+                f"Guesses came from the first {most:,} characters of the prediction: the answer is shorter."
+            )
+        return self.lineup.target.weights.vocabulary.tokenize(prediction[:most]) if prediction else []
 
     def _record_path(self, settings: Settings, rule: MatchRule) -> Path | None:
         """Only `auto` keeps a record. The other strategies must draft the same way on every run."""

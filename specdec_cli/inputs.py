@@ -1,13 +1,19 @@
-"""Reads the user's text from files and stdin: UTF-8 only, and never without a limit."""
+"""Reads the user's text from files and stdin: UTF-8, or UTF-16 with a byte-order mark, and never without a limit."""
 
 import errno
-import json
+import os
 import select
+import stat
 import sys
 import threading
+from collections import Counter
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, BinaryIO, NoReturn
+
+import simplejson
+import webencodings
 
 from specdec_cli.errors import UsageError
 from specdec_cli.reporting import Reporter
@@ -23,7 +29,7 @@ _CHUNK_BYTES = 1 << 16
 def read_text_file(path: Path, what: str) -> str:
     """`what` names the file in messages, as in "prompt file"."""
     name = f"{what} {path}"
-    return _text(_file_chunks(path, name), name)
+    return _text(_as_utf8(_file_chunks(path, name), name), name)
 
 
 def read_stdin(reporter: Reporter) -> str:
@@ -35,9 +41,16 @@ def read_stdin(reporter: Reporter) -> str:
     timer.daemon = True
     timer.start()
     try:
-        return _text(_stdin_chunks(), "stdin")
+        return _text(_as_utf8(_stdin_chunks(), "stdin"), "stdin")
     finally:
         timer.cancel()
+
+
+def is_stdin_redirected() -> bool:
+    """From a pipe or a file, and not from a terminal or the null device."""
+    with suppress(OSError, ValueError, AttributeError):
+        return not stat.S_ISCHR(os.fstat(sys.stdin.fileno()).st_mode)
+    return False
 
 
 def read_json_lines(path: Path | None, what: str) -> Iterator[tuple[int, dict[str, Any] | UsageError]]:
@@ -47,7 +60,7 @@ def read_json_lines(path: Path | None, what: str) -> Iterator[tuple[int, dict[st
     """
     name = "stdin" if path is None else f"{what} {path}"
     chunks = _stdin_chunks() if path is None else _file_chunks(path, name)
-    for number, (line, size) in enumerate(_lines(chunks), 1):
+    for number, (line, size) in enumerate(_lines(_as_utf8(chunks, name)), 1):
         place = f"{name}, line {number},"
         record: dict[str, Any] | UsageError | None
         if size > MAX_INPUT_BYTES:
@@ -100,6 +113,15 @@ def _chunks(file: BinaryIO) -> Iterator[bytes]:
             yield chunk
 
 
+def _as_utf8(chunks: Iterable[bytes], name: str) -> Iterator[bytes]:
+    """A byte-order mark names the encoding. Bytes that are not UTF-8 pass, so that the error can give their line."""
+    try:
+        for text in webencodings.iter_decode(chunks, "utf-8", "surrogateescape")[0]:
+            yield text.encode(errors="surrogateescape")
+    except UnicodeDecodeError:
+        raise UsageError(f"{name} is cut off or damaged: it is not valid UTF-16. Save it again, as UTF-8.") from None
+
+
 def _lines(chunks: Iterable[bytes]) -> Iterator[tuple[bytes, int]]:
     """Each line with its true size. Only the start of an over-long one is kept, and an endless one is the last."""
     line, size = bytearray(), 0
@@ -137,7 +159,7 @@ def _decode(data: bytes, name: str, first_line: int) -> str:
         if "\0" not in text:
             return text
         line = first_line + text.count("\n", 0, text.index("\0"))
-        fault = "a NUL byte, as in UTF-16 or a binary file"
+        fault = "a NUL byte, as in a binary file or UTF-16 with no byte-order mark"
     raise UsageError(
         f"{name} is not UTF-8 text: line {line} holds {fault}. Save it as UTF-8, or convert it with iconv."
     )
@@ -151,19 +173,25 @@ def _record(line: str, place: str) -> dict[str, Any] | None:
     def refuse(constant: str) -> NoReturn:
         raise UsageError(f"{place} is not JSON: {constant} is not a JSON value. Use a number or null.")
 
+    def without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+        if repeated := [key for key, count in Counter(key for key, _ in pairs).items() if count > 1]:
+            raise UsageError(f'{place} has the key "{repeated[0]:.60}" twice. Remove one.')
+        return dict(pairs)
+
     try:
-        value = json.loads(line, parse_constant=refuse)
-        json.dumps(value, ensure_ascii=False, allow_nan=False).encode()  # An id must survive being written back.
-    except json.JSONDecodeError as error:
+        # An id must survive being written back, with every digit.
+        value = simplejson.loads(line, parse_constant=refuse, use_decimal=True, object_pairs_hook=without_repeats)
+        simplejson.dumps(value, ensure_ascii=False).encode()
+    except simplejson.JSONDecodeError as error:
         fault = f"{error.msg.removesuffix(' at')} at column {error.colno}"
         remedy = "Save it with LF or CRLF line ends, not CR alone." if "\r" in line.strip() else remedy
         raise UsageError(f"{place} is not JSON: {fault}. {remedy}") from None
     except UnicodeEncodeError:
         raise UsageError(f"{place} holds half of a surrogate pair. Complete or remove that \\u escape.") from None
-    except ValueError:
+    except (ValueError, ArithmeticError):
         raise UsageError(f"{place} holds a number with too many digits. Put it in quotes.") from None
     except RecursionError:
         raise UsageError(f"{place} is nested too deeply. Flatten it.") from None
     if not isinstance(value, dict):
         raise UsageError(f"{place} is not a JSON object. {remedy}")
-    return {key.lower(): item for key, item in value.items()}
+    return without_repeats([(key.lower(), item) for key, item in value.items()])

@@ -13,7 +13,7 @@ from specdec_cli.llama.header import Header
 from specdec_cli.llama.kernel_choice import why_not_ours
 from specdec_cli.llama.loaded import load_weights
 from specdec_cli.llama.model import LlamaModel
-from specdec_cli.llama.probe import agree_up_to_rounding, sample_tokens
+from specdec_cli.llama.probe import agree_up_to_rounding, relative_difference, sample_tokens
 from specdec_cli.llama.weights import Placement, Weights
 from specdec_cli.reporting import Reporter
 from specdec_cli.settings import KERNELS, Settings
@@ -37,9 +37,10 @@ def compare_kernels(header: Header, settings: Settings, placement: Placement, re
     if settings.kernels == "llama.cpp" or why_not_ours(placement.gpu_layers):
         return None
     logits, timings = [], {}
+    settings = replace(settings, cache_type_k="f16", cache_type_v="f16")  # A quantised cache would magnify rounding.
     with reporter.task("Comparing kernels", len(KERNELS)) as advance:
         for kernels in KERNELS:
-            wanted = place(replace(settings, kernels=kernels), placement.threads, 0, reporter.notice)
+            wanted = place(header, replace(settings, kernels=kernels), placement.threads, 0, reporter.notice)
             with closing(load_weights(header, wanted, False, reporter.notice)) as weights:
                 if weights.placement != wanted:
                     return None
@@ -47,7 +48,7 @@ def compare_kernels(header: Header, settings: Settings, placement: Placement, re
             logits.append(rows)
             advance(1)
     ours, theirs = logits
-    return Comparison(agree_up_to_rounding(ours, theirs), float((ours - theirs).std() / theirs.std()), timings)
+    return Comparison(agree_up_to_rounding(ours, theirs), relative_difference(ours, theirs), timings)
 
 
 def _run(weights: Weights) -> tuple[Logits, Timing]:

@@ -6,7 +6,7 @@ from typing import Literal
 
 from specdec_cli.drafting.draft_model import GUESS_ROOM
 from specdec_cli.errors import SpecdecError, UsageError
-from specdec_cli.llama import heads, threads
+from specdec_cli.llama import heads, long_rope, threads
 from specdec_cli.llama.budget import plan_offload
 from specdec_cli.llama.header import Header
 from specdec_cli.llama.kernel_choice import choose_kernels
@@ -43,9 +43,12 @@ def why_unfit_to_draft(target: Header, draft: Header) -> str | None:
     return why_not_a_model(draft) or why_not_a_draft(target, draft)
 
 
-def place(settings: Settings, thread_count: int, gpu_layers: int, notice: Callable[[str], None]) -> Placement:
+def place(
+    header: Header, settings: Settings, thread_count: int, gpu_layers: int, notice: Callable[[str], None]
+) -> Placement:
     kernels = choose_kernels(settings.kernels, gpu_layers, notice)
-    return Placement(thread_count, gpu_layers, settings.cache_type_k, settings.cache_type_v, kernels)
+    factors = long_rope.choose_factors(header, settings.ctx_size)
+    return Placement(thread_count, gpu_layers, settings.cache_type_k, settings.cache_type_v, kernels, factors)
 
 
 class Lineup:
@@ -105,7 +108,7 @@ class Lineup:
 
     def _slots(self, settings: Settings) -> tuple[Slot | None, Slot | None]:
         method = settings.method
-        if method in USE_NO_DRAFT:
+        if method in USE_NO_DRAFT or settings.no_draft:
             return None, None
         if settings.model_draft:
             is_head = heads.is_head_only(self._draft_header(settings.model_draft))
@@ -146,7 +149,7 @@ class Lineup:
         return self._adopt(LlamaModel(weights, limit, is_target=False))
 
     def _load(self, header: Header, gpu_layers: int, load_mtp: bool) -> Weights:
-        placement = place(self._settings, self.threads, gpu_layers, self._notice)
+        placement = place(header, self._settings, self.threads, gpu_layers, self._notice)
         with self._reporter.task(f"Loading {header.path.name}", 1):
             weights = load_weights(header, placement, load_mtp, self._notice)
         self._loaded.callback(weights.close)

@@ -14,7 +14,7 @@ import yaml
 
 from specdec_cli.errors import UsageError
 from specdec_cli.models.reference import parse_reference
-from specdec_cli.settings import MODEL_KEYS, OTHER_NAMES, PARSERS, Settings, parse_values
+from specdec_cli.settings import MODEL_KEYS, OTHER_NAMES, PARSERS, Settings, flag_name, parse_values
 from specdec_cli.storage import atomic_path
 
 DEFAULT_PROFILE = "smollm2"
@@ -22,6 +22,7 @@ MAX_PROFILE_BYTES = 256 * 1024
 
 _SUFFIXES = (".yaml", ".yml")
 _KEYS = (*PARSERS, "description", "measured")
+_FLAGS_WITHOUT_KEYS = ("prompt", "file", "predict", "schema", "grammar_file", "json", "quiet", "color", "profile")
 _YAML_TAG = "tag:yaml.org,2002:"
 
 
@@ -161,7 +162,7 @@ def _read_entries(path: Path) -> dict[str, Any]:
         written = key_node.value if isinstance(key_node, yaml.ScalarNode) else "?"
         key = written.strip().lower().replace("-", "_")
         if key not in _KEYS:
-            raise UsageError(f"{place}: unknown key {written!r:.60}. Did you mean {_nearest_key(key)}?")
+            raise UsageError(f"{place}: unknown key {written!r:.60}. {_advice_on_key(key)}")
         if key in entries:
             raise UsageError(f"{place}: {key} is set twice. Remove one.")
         if isinstance(value_node, yaml.SequenceNode):
@@ -188,6 +189,8 @@ def _read_mapping(path: Path) -> yaml.MappingNode:
         raise UsageError(f"{path}, line {line}: not valid YAML ({error.problem}). {remedy}.") from None
     except yaml.YAMLError:
         raise UsageError(f"{path} is not plain text. Save it as UTF-8.") from None
+    except (ValueError, OverflowError):
+        raise UsageError(f"{path} holds an escape that is no Unicode character. Correct or remove it.") from None
     except RecursionError:
         root = None
     if not isinstance(root, yaml.MappingNode):
@@ -206,8 +209,15 @@ def _scalar(node: yaml.Node, place: str) -> str | bool | None:
     return None if kind == "null" else text
 
 
-def _nearest_key(key: str) -> str:
+def _advice_on_key(key: str) -> str:
+    if key in _FLAGS_WITHOUT_KEYS:
+        return f"A profile cannot hold that: pass {flag_name(key)}."
     # Reversed too, so that draft_model leads to model_draft.
     spellings = {"_".join(reversed(known.split("_"))): known for known in _KEYS}
     spellings |= {known: known for known in _KEYS} | OTHER_NAMES
-    return spellings[difflib.get_close_matches(key, spellings, n=1, cutoff=0)[0]]
+    close = difflib.get_close_matches(key, spellings, n=1, cutoff=0.75)
+    return (
+        f"Did you mean {spellings[close[0]]}?"
+        if close
+        else "A key is a setting's long flag: see specdec generate --help."
+    )

@@ -2,6 +2,7 @@
 
 import json
 import math
+import sys
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, fields
 from typing import Any
@@ -12,8 +13,9 @@ STRATEGIES = ("auto", "plain", "fixed", "threshold", "tree", "staged", "lookup",
 TREES, USE_NO_DRAFT = ("tree", "staged"), ("plain", "lookup")
 ACCEPT_RULES = ("match", "rejection", "relaxed")
 RULES_REFUSED = {"auto": ("rejection", "relaxed"), "plain": ("rejection", "relaxed"), "lookup": ("relaxed",)}
-CACHE_TYPES = ("f16", "f32", "bf16", "q8_0", "q5_1", "q5_0", "q4_1", "q4_0")
+CACHE_TYPES = ("f16", "f32", "bf16", "q8_0", "q5_1", "q5_0", "q4_1", "q4_0", "iq4_nl", "f8_e4m3")
 KERNELS = ("specdec", "llama.cpp")
+ON_WORDS, OFF_WORDS = ("on", "enabled", "true", "1"), ("off", "disabled", "false", "0")
 MAX_TREE_NODES = 32
 INT32_MAX = 2**31 - 1
 
@@ -66,9 +68,11 @@ def _switch(value: Any) -> bool:
     return value
 
 
-def _on_or_off(value: Any) -> str:
-    """YAML reads these two words as true and false."""
-    return str(_one_of(("on", "off"))({True: "on", False: "off"}[value] if isinstance(value, bool) else value))
+def _on_or_off(value: Any) -> str | None:
+    word = str(value).lower()
+    if word not in (*ON_WORDS, *OFF_WORDS, "auto", "-1"):
+        raise ValueError("one of on, off, auto")
+    return "on" if word in ON_WORDS else "off" if word in OFF_WORDS else None
 
 
 def _one_of(choices: tuple[str, ...]) -> Parser:
@@ -94,9 +98,24 @@ def _between(kind: type[int] | type[float], low: float, high: float) -> Parser:
     return parse
 
 
-def _or(spelling: str, meaning: int | None, parse: Parser) -> Parser:
-    """Adds llama.cpp's way to say "no limit" or "all"."""
-    return lambda value: meaning if str(value).lower() == spelling else parse(value)
+def _clamped(kind: type[int] | type[float], low: float, high: float) -> Parser:
+    """llama.cpp's sampler takes any number, and one beyond these ends acts as the end does."""
+
+    def parse(value: Any) -> float:
+        try:
+            return kind(max(low, min(high, _between(kind, -sys.float_info.max, sys.float_info.max)(value))))
+        except ValueError:
+            return float(_between(kind, low, high)(value))  # For its message.
+
+    return parse
+
+
+def _or(spellings: tuple[str, ...], meaning: int | None, parse: Parser) -> Parser:
+    """Adds llama.cpp's ways to say "no limit", "all" or "you choose"."""
+    return lambda value: meaning if str(value).lower().removesuffix(".0") in spellings else parse(value)
+
+
+_gpu_layers = _or(("auto",), None, _or(("all", "-2"), -1, _between(int, -1, INT32_MAX)))
 
 
 def _setting(parse: Parser, default: Any = None) -> Any:
@@ -109,6 +128,7 @@ class Settings:
 
     model: str | None = _setting(_model)
     model_draft: str | None = _setting(_model)
+    no_draft: bool = _setting(_switch, False)
     model_stage: str | None = _setting(_model)
 
     system: str | None = _setting(_text)
@@ -116,18 +136,18 @@ class Settings:
     chat_template_file: str | None = _setting(_file)
     chat_template_kwargs: Mapping[str, Any] | None = _setting(_template_options)
     reasoning: str | None = _setting(_on_or_off)
-    max_tokens: int | None = _setting(_or("-1", None, _between(int, 1, INT32_MAX)))
+    max_tokens: int | None = _setting(_or(("-1", "-2"), None, _between(int, 1, INT32_MAX)))
     stop: tuple[str, ...] = _setting(_stop_strings, ())
 
-    temp: float | None = _setting(_between(float, 0, 100))
-    top_k: int | None = _setting(_between(int, 0, INT32_MAX))
-    top_p: float | None = _setting(_between(float, 0, 1))
-    min_p: float | None = _setting(_between(float, 0, 1))
+    temp: float | None = _setting(_clamped(float, 0, 100))
+    top_k: int | None = _setting(_clamped(int, 0, INT32_MAX))
+    top_p: float | None = _setting(_clamped(float, 0, 1))
+    min_p: float | None = _setting(_clamped(float, 0, 1))
     repeat_penalty: float | None = _setting(_between(float, 0.01, 100))
-    repeat_last_n: int | None = _setting(_or("-1", INT32_MAX, _between(int, 0, INT32_MAX)))
+    repeat_last_n: int | None = _setting(_or(("-1",), INT32_MAX, _between(int, 0, INT32_MAX)))
     presence_penalty: float | None = _setting(_between(float, -100, 100))
     frequency_penalty: float | None = _setting(_between(float, -100, 100))
-    seed: int | None = _setting(_or("-1", None, _between(int, 0, 2**64 - 1)))
+    seed: int | None = _setting(_or(("-1",), None, _between(int, 0, 2**64 - 1)))
 
     strategy: str | None = _setting(_one_of(STRATEGIES))
     draft_max: int | None = _setting(_between(int, 0, 256))
@@ -138,11 +158,11 @@ class Settings:
     relaxed_threshold: float = _setting(_between(float, 0.001, 1), 0.3)
     fast_math: bool = _setting(_switch, False)
 
-    ctx_size: int | None = _setting(_or("0", None, _between(int, 2, 2**24)))
-    threads: int | None = _setting(_between(int, 1, 512))
+    ctx_size: int | None = _setting(_or(("0",), None, _between(int, 2, 2**24)))
+    threads: int | None = _setting(_or(("-1", "0"), None, _between(int, 1, 512)))
     kernels: str | None = _setting(_one_of(KERNELS))
-    gpu_layers: int | None = _setting(_or("all", -1, _between(int, -1, INT32_MAX)))
-    gpu_layers_draft: int | None = _setting(_or("all", -1, _between(int, -1, INT32_MAX)))
+    gpu_layers: int | None = _setting(_gpu_layers)
+    gpu_layers_draft: int | None = _setting(_gpu_layers)
     cache_type_k: str = _setting(_one_of(CACHE_TYPES), "f16")
     cache_type_v: str = _setting(_one_of(CACHE_TYPES), "f16")
 
@@ -168,6 +188,8 @@ class Settings:
         if method in ("fixed", "threshold", "tree", "staged") and not self.model_draft:
             asked = f"--strategy {method}" if self.strategy else f"--accept {self.accept}"
             raise UsageError(f"{asked} needs a draft model. Pass -md DRAFT, or use --strategy lookup.")
+        if self.no_draft and method not in ("auto", *USE_NO_DRAFT):
+            raise UsageError(f"--strategy {method} needs a draft, which --no-draft turns off. Drop one of them.")
         if method in TREES and self.tree_width * self.tree_depth > MAX_TREE_NODES:
             raise UsageError(f"--tree-width times --tree-depth must be at most {MAX_TREE_NODES}. Lower one of them.")
         if self.raw and (self.system is not None or self.chat_template_file):

@@ -1,10 +1,11 @@
 """The user cache folder. Everything in it is written atomically and is safe to delete."""
 
 import errno
+import hashlib
 import os
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import platformdirs
@@ -36,6 +37,29 @@ def atomic_path(destination: Path) -> Iterator[Path]:
         partial.replace(destination)
     finally:
         partial.unlink(missing_ok=True)
+
+
+def write_checked(path: Path, contents: bytes) -> None:
+    """Privately, and after a checksum that covers the file's name too. A failure only means a later miss."""
+    with suppress(OSError):
+        make_private_folder(path.parent)
+        with atomic_path(path) as partial:
+            partial.touch(mode=0o600)
+            partial.write_bytes(_checksum_line(path, contents) + b"\n" + contents)
+
+
+def read_checked(path: Path) -> bytes | None:
+    """None if the file is missing, damaged, edited, or in another user's folder."""
+    with suppress(OSError):
+        make_private_folder(path.parent)
+        checksum, _, contents = path.read_bytes().partition(b"\n")
+        if checksum == _checksum_line(path, contents):
+            return contents
+    return None
+
+
+def _checksum_line(path: Path, contents: bytes) -> bytes:
+    return hashlib.sha256(path.name.encode() + contents).hexdigest().encode()
 
 
 def drop_cached_pages(path: Path) -> None:

@@ -9,7 +9,7 @@ from specdec_cli.reporting import Reporter
 from specdec_cli.request import Request, Result
 from specdec_cli.settings import Settings
 
-COMMAND = [sys.executable, "-c", "from specdec_cli.cli.app import main; main()"]
+COMMAND = [sys.executable, "-c", "from specdec_cli.__main__ import main; main()"]
 
 
 def settings_for(model, **values):

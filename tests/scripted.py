@@ -163,6 +163,9 @@ class Letters:
     def piece(self, token):
         return self.pieces.get(token, bytes([ord("a") + token]))
 
+    def spelling(self, token):
+        return f"<|{token}|>"
+
     def is_end(self, token):
         return token in self.ends
 

@@ -93,6 +93,14 @@ def arm(name, decode_seconds, first_token_seconds=1.0, loading=None, tokens=rang
     ],
 )
 def test_advice_counts_loading_memory_and_the_text(arms, advised, words):
-    name, reasons = advise([arm("baseline", 10, strategy="plain"), *arms], fast_math=False)
+    name, reasons = advise([arm("baseline", 10, strategy="plain"), *arms], fast_math=False, seconds=60)
     assert name == advised
     assert words in " ".join(reasons)
+
+
+@pytest.mark.parametrize("verdict", ["too uneven to tell", "too few runs to tell"])
+def test_without_evidence_the_advice_is_to_measure_for_longer(verdict):
+    arms = [arm("baseline", 10, strategy="plain"), arm("auto", 13, loading=0.1, verdict=verdict), arm("lookup", 9)]
+    name, (reason,) = advise(arms, fast_math=False, seconds=30)
+    assert name == "auto"
+    assert "do not show" in reason and "--time 120 --repeats 12" in reason and "earn" not in reason

@@ -39,7 +39,7 @@ def test_a_paste_is_one_message_and_the_history_is_not_read_again(models):
         assert first == (19 + len("one\ntwo\nthree"), 0)
         total, cached = prompt_tokens(say(session, "More"))
         assert total > cached >= first[0]
-        assert "no command /claer" in say(session, "/claer")
+        assert "/claer is not a command" in say(session, "/claer")
         assert "cleared" in say(session, "/clear")
         assert prompt_tokens(say(session, "one\x1b\rtwo"))[0] == 19 + len("one\ntwo")
         session.type("/exit\r")
@@ -73,3 +73,17 @@ def test_a_model_without_a_template_is_refused_before_the_first_message(models):
     with on_terminal("chat", "-m", models.base, "-t", 1, width=400) as session:
         assert session.finish() == 2
     assert session.text.endswith("has no chat template. Pass --chat-template-file FILE.")
+
+
+def test_a_command_with_arguments_is_not_sent_unless_a_space_leads_it(models):
+    with on_terminal("chat", *models.pair, "-n", 5) as session:
+        assert "/frobnicate is not a command" in say(session, "/frobnicate a")
+        assert "/clear takes nothing" in say(session, "/clear all")
+        assert prompt_tokens(say(session, " /tmp is full"))[0] == 19 + len(" /tmp is full")
+
+
+def test_a_turn_that_ends_in_the_thinking_is_not_kept(models):
+    with on_terminal("chat", "-m", models.thinker, "-t", 1, "-n", 2, width=200) as session:
+        first = say(session, "Hello")
+        assert "-n was reached before the answer began" in first
+        assert say(session, "Hello") == first

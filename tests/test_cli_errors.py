@@ -53,7 +53,7 @@ def test_a_bad_model_file(run, models, flag, name, cause):
         ("--profile typo.yaml Hello", 2, ["typo.yaml", "temprature", "temp?"]),
         ("--profile nonesuch Hello", 2, ["nonesuch", "smollm2"]),
         ("--temp nan Hello", 2, ["--temp", "0 to 100"]),
-        ("--top-p 1.5 Hello", 2, ["--top-p", "0 to 1"]),
+        ("--top-p most Hello", 2, ["--top-p", "0 to 1"]),
         ("-n 0 Hello", 2, ["--max-tokens"]),
         ("--strategy best Hello", 2, ["--strategy", "auto"]),
         ("-c 10 Hello", 1, ["24 tokens", "holds 10", "-c 280"]),

@@ -7,7 +7,8 @@ import numpy as np
 import pytest
 
 from specdec_cli.decoding.costs import CostTable
-from specdec_cli.llama import stored_costs
+from specdec_cli.llama import ggml, stored_costs
+from specdec_cli.llama.fingerprint import fingerprint
 from specdec_cli.llama.probe import EXPERT_KERNEL_ROWS, WIDTHS, Calibration, probe
 from tests.tiny_zoo import letters, logits_in_passes
 
@@ -78,3 +79,22 @@ def test_a_cost_file_from_before_our_kernels_is_a_miss(tmp_path):
     old |= {"bit_exact": True, "streamed": True, "paired": False, "by_head": True}
     (path := tmp_path / "costs.json").write_text(json.dumps(old))
     assert stored_costs.load_calibration(path) is None
+
+
+def test_an_edited_cost_file_is_a_miss(tmp_path):
+    stored_costs.save_calibration(path := tmp_path / "costs", Calibration(CostTable({1: 0.1, 4: 0.2}), False))
+    saved = path.read_text()
+    for old, new in (('"bit_exact": false', '"bit_exact": true'), ("[4,", "[Infinity,")):
+        assert old in saved
+        path.write_text(saved.replace(old, new))
+        assert stored_costs.load_calibration(path) is None
+
+
+def test_the_key_holds_every_library_and_the_variables_that_they_read(rewritable, monkeypatch):
+    weights = rewritable().weights
+    first = fingerprint(weights.header, weights.placement)
+    monkeypatch.setenv("LLAMA_API_KEY", "unrelated")
+    assert fingerprint(weights.header, weights.placement) == first
+    monkeypatch.setenv("GGML_CPU_TILED_MM", "0")
+    assert fingerprint(weights.header, weights.placement) != first
+    assert any("ggml-cpu" in path.name for path in ggml.library_files())

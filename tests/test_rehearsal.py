@@ -2,6 +2,7 @@
 
 import pytest
 
+from specdec_cli.errors import SpecdecError
 from specdec_cli.llama import loaded
 from specdec_cli.llama.rehearsal import rehearse
 from specdec_cli.llama.weights import Placement
@@ -13,9 +14,10 @@ pytestmark = needs_our_kernels
 
 PREAMBLE = "import os; from specdec_cli.kernels import catalogue; from specdec_cli.llama.lowering import Lowering\n"
 FAULTS = {
-    "status -9": "Lowering.rewrite = lambda *given: os.kill(os.getpid(), 9)",
+    "status -11": "Lowering.rewrite = lambda *given: os.kill(os.getpid(), 11)",
     "logits differed": "own = Lowering._product_steps; Lowering._product_steps = lambda *given: own(*given)[:1]",
-    "gave a wrong result": "catalogue._read = lambda path: None; from specdec_cli.kernels.examples import Example; "
+    "gave a wrong result": "catalogue.read_checked = lambda path: None; "
+    "from specdec_cli.kernels.examples import Example; "
     "Example.is_right = False",
 }
 
@@ -63,3 +65,12 @@ def test_a_fault_in_the_child_is_a_fallback_that_is_remembered(tmp_path, monkeyp
         (notice,) = result.stats.notices
         assert "new.gguf runs on llama.cpp's kernels" in notice and reason in notice
         assert not is_hooked and result.token_ids == expected.token_ids
+
+
+def test_a_child_that_is_killed_is_not_held_against_the_kernels(tmp_path, monkeypatch):
+    path = write_model(tmp_path / "new.gguf")
+    (tmp_path / "sitecustomize.py").write_text(PREAMBLE + "Lowering.rewrite = lambda *given: os.kill(os.getpid(), 9)")
+    with monkeypatch.context() as patch, pytest.raises(SpecdecError, match="was killed"):
+        patch.setenv("PYTHONPATH", str(tmp_path))
+        run(path)
+    assert run(path)[1]

@@ -37,5 +37,8 @@ class Pieces:
     def piece(self, token):
         return b"" if token == self.end else self.pieces[token]
 
+    def spelling(self, token):
+        return f"<|{token}|>"
+
     def is_end(self, token):
         return token == self.end

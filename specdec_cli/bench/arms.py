@@ -29,8 +29,10 @@ class Choices:
     rules: Sequence[str] = ()
 
 
-def chosen_arms(settings: Settings, choices: Choices) -> list[Arm]:
-    drafts: Sequence[str | None] = [*choices.drafts] or [settings.model_draft]
+def chosen_arms(settings: Settings, choices: Choices, has_head: bool = False) -> list[Arm]:
+    """`has_head` says that the target has a built-in MTP head."""
+    has_head &= not settings.no_draft
+    drafts: Sequence[str | None] = [None] if settings.no_draft else [*choices.drafts] or [settings.model_draft]
     lengths: Sequence[int | None] = [*choices.draft_maxes] or [None]
     rules = choices.rules or [settings.accept]
     strategies = choices.strategies or _usual_strategies(settings, any(drafts) or set(rules) != {"match"})
@@ -49,9 +51,12 @@ def chosen_arms(settings: Settings, choices: Choices) -> list[Arm]:
         words = strategy, length is not None and f"max {length}", rule != "match" and rule, label_of.get(draft)
         name, most = " ".join(word for word in words if word), settings.draft_max if length is None else length
         arms[name] = Arm(name, replace(settings, strategy=strategy, model_draft=draft, draft_max=most, accept=rule))
-    if choices.strategies or not any(drafts):
-        return [*arms.values()]
-    return [*arms.values(), Arm("auto, no draft", replace(settings, strategy="auto", model_draft=None, accept="match"))]
+    alone = replace(settings, strategy="auto", model_draft=None, accept="match")
+    if not choices.strategies and any(drafts) and has_head:
+        arms["head"] = Arm("auto, MTP head", alone)
+    if not choices.strategies and (any(drafts) or has_head):
+        arms["no draft"] = Arm("auto, no draft", replace(alone, no_draft=has_head))
+    return [*arms.values()]
 
 
 def with_baseline(arms: Sequence[Arm], pads_single_rows: bool) -> list[Arm]:

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Sequence
 from statistics import fmean, variance
 from typing import NamedTuple
 
+UNCLEAR = TOO_FEW, TOO_UNEVEN = "too few runs to tell", "too uneven to tell"
 MIN_REPEATED = 3  # Degrees of freedom.
 SMALLEST_DIFFERENCE = 0.02  # Below this, even a steady difference is not worth a word.
 LARGEST_DISMISSED = 0.15  # Above this, an interval that holds 1 shows noise rather than a tie.
@@ -21,11 +22,11 @@ class Estimate(NamedTuple):
         if self.value is None:
             return "too short to time"
         if self.low is None or self.high is None:
-            return "too few runs to tell"
+            return TOO_FEW
         size, may_be_level = abs(math.log(self.value)), self.low <= 1 <= self.high
         if size < SMALLEST_DIFFERENCE or may_be_level:
             is_tie = size < LARGEST_DISMISSED and self.high < self.low * WIDEST_TIE
-            return "no difference" if is_tie else "too uneven to tell"
+            return "no difference" if is_tie else TOO_UNEVEN
         return "faster" if self.value > 1 else "slower"
 
 

@@ -33,7 +33,7 @@ def make_report(engine: Engine, plan: Plan, outcome: Outcome, command_for: Calla
         _describe(engine, name, own.get(name)) | arm_figures(heats, name, reference, rivals if name in own else ())
         for name in heats[0].runs
     ]
-    advised, reasons = advise(arms, settings.fast_math)
+    advised, reasons = advise(arms, settings.fast_math, outcome.seconds)
     # The baseline may use fast math only to get at single rows.
     command = command_for(replace(own[advised].settings, fast_math=settings.fast_math))
     calibration = lineup.target.calibration(target_role(settings))
@@ -109,6 +109,7 @@ def _describe(engine: Engine, name: str, arm: Arm | None) -> Report:
         "program": "specdec",
         "strategy": settings.method,
         "model_draft": settings.model_draft,
+        "no_draft": settings.no_draft,
         "draft_max": settings.draft_max,
         "accept": settings.accept,
         "fast_math": settings.fast_math,

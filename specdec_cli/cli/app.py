@@ -19,8 +19,6 @@ from specdec_cli.cli.options import SectionedCommand
 from specdec_cli.errors import SpecdecError
 from specdec_cli.ui.console import discard, print_error
 
-INTERRUPTED = 130
-
 
 class _Commands(TyperGroup):
     def invoke(self, ctx: Any) -> Any:
@@ -76,15 +74,10 @@ def main() -> None:
     except OSError as error:
         discard(sys.stdout)
         _fail(f"Cannot use {error.filename or 'the output'}: {error.strerror}. Check its free space and permissions.")
-    except KeyboardInterrupt:
-        sys.exit(INTERRUPTED)
 
 
 def _fail(message: str, status: int = 1) -> NoReturn:
-    try:
-        print_error(message)
-    except OSError:  # The status must still tell.
-        discard(sys.stderr)
+    print_error(message)
     sys.exit(status)
 
 

@@ -67,7 +67,8 @@ def bench(
         draft_maxes=_values("draft_max", draft_max.split(",")),
         rules=_values("accept", accept.split(",")),
     )
-    arms = chosen_arms(settings, choices)
+    for arm in chosen_arms(settings, choices):
+        arm.settings.check_combination()
     names_model = flags["model"] is not None
     profile = flags["profile"] or (None if names_model else os.environ.get("SPECDEC_PROFILE") or None)
     command_for = partial(generate_command, profile=profile, names_model=names_model)
@@ -76,12 +77,17 @@ def bench(
     from specdec_cli.bench.race import Plan, Race
     from specdec_cli.bench.report import make_report
     from specdec_cli.engine import Engine
+    from specdec_cli.lineup import read_target_header
+    from specdec_cli.llama.heads import why_no_head
+    from specdec_cli.llama.threads import default_threads
     from specdec_cli.ui import document
     from specdec_cli.ui.bench_report import bench_blocks
 
     for stop in (signal.SIGTERM, signal.SIGHUP):  # So that the servers are stopped on the way out.
         if signal.getsignal(stop) != signal.SIG_IGN:  # As under nohup.
             signal.signal(stop, lambda number, frame: sys.exit(128 + number))
+    header = read_target_header(str(settings.model), reporter, settings.threads or default_threads())
+    arms = chosen_arms(settings, choices, has_head=not why_no_head(header))
     weighs_fast_math = not (choices.strategies or settings.fast_math)
     plan = Plan(arms, cases, seconds, repeats, depth, server, server_args or (), weighs_fast_math)
     with Engine([arm.settings for arm in arms], reporter, reuse="prompts" if depth else "nothing") as engine:

@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from specdec_cli.request import Request, Result
     from specdec_cli.ui.progress import TerminalReporter
 
+COMMANDS = ("/clear", "/help", "/exit", "/quit")
 HELP = "Enter sends, and Alt-Enter adds a line. Ctrl-C stops an answer. /clear starts afresh. /exit or Ctrl-D leaves."
 
 
@@ -53,8 +54,9 @@ def chat(flags: dict[str, Any], quiet: options.Quiet = False, colour: options.Co
                 turns = [] if command == "/clear" else turns
                 reporter.notice("The conversation is cleared." if command == "/clear" else HELP)
                 continue
-            if re.fullmatch(r"/[a-z]+", command):
-                print_error(f"There is no command {command}. Use /clear, /help or /exit.")
+            if word := re.fullmatch(r"(/[a-z?]+)([ \t].*)?", message, re.IGNORECASE):
+                fault = "takes nothing after it" if word[1].lower() in COMMANDS else "is not a command"
+                print_error(f"{word[1]} {fault}. Use /clear, /help or /exit. To send it as text, put a space first.")
                 continue
             try:
                 result = _answer(engine, Request(settings, [*turns, message]), reporter, colour)
@@ -67,8 +69,10 @@ def chat(flags: dict[str, Any], quiet: options.Quiet = False, colour: options.Co
             except SpecdecError as error:
                 print_error(f"{error} That message was dropped, and the conversation is kept.")
                 continue
-            if not result.token_ids:
-                reporter.notice("Stopped before the answer began, so that message was dropped.")
+            if not result.text.strip():
+                causes = {None: "Stopped", "length": "-n was reached", "context": "The context filled"}
+                cause = causes.get(result.finish_reason, "The model's turn ended")
+                print_error(f"{cause} before the answer began, so that message was dropped.")
                 continue
             turns += [message, result.text]
             if not quiet:

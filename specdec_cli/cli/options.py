@@ -8,6 +8,7 @@ from typing import Annotated, Any, NamedTuple
 import typer
 from typer.core import TyperCommand
 
+from specdec_cli.cli.spellings import respell, unescape
 from specdec_cli.settings import ACCEPT_RULES, STRATEGIES, flag_name
 
 Command = Callable[..., None]
@@ -23,6 +24,7 @@ class Flag(NamedTuple):
 MODELS = (
     Flag("model", "MODEL", "The target: a GGUF path, or a Hugging Face repo[:quant].", ("-m", "-hf")),
     Flag("model_draft", "MODEL", "The draft model, or an MTP head in a file of its own.", ("-md", "-hfd")),
+    Flag("no_draft", None, "Use no draft model and no MTP head, so that auto drafts by lookup alone."),
     Flag("model_stage", "MODEL", "With --strategy staged, a third model that drafts for the draft."),
     Flag("profile", "NAME|FILE", "A pair and its settings. See `specdec profiles`."),
 )
@@ -33,7 +35,7 @@ PROMPT = (
     Flag("chat_template_kwargs", "JSON", "Variables for the template, as a JSON object."),
     Flag("reasoning", "on|off", "Ask the template to turn thinking on or off."),
     Flag("max_tokens", "N", "Stop after this many tokens.", ("-n",)),
-    Flag("stop", "TEXT", "Stop before this text. May be repeated."),
+    Flag("stop", "TEXT", r"Stop before this text, in which \n is a line end. May be repeated."),
 )
 SAMPLING = (
     Flag("temp", "X", "Temperature. 0, unless the profile or the GGUF sets it."),
@@ -87,9 +89,13 @@ Colour = Annotated[
 
 
 class SectionedCommand(TyperCommand):
-    """Groups the flags in --help. Typer does so only through rich, which is slow to import."""
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        options: list[Any] = [option for option in self.get_params(ctx) if option.param_type_name == "option"]
+        takes_value = {name: not option.is_flag for option in options for name in option.opts + option.secondary_opts}
+        return super().parse_args(ctx, list(respell(args, takes_value)))
 
     def format_options(self, ctx: Any, formatter: Any) -> None:
+        """Groups the flags in --help. Typer does so only through rich, which is slow to import."""
         titles = {flag.key: title for title, flags in _SECTIONS.items() for flag in flags}
         sections: dict[str, list[tuple[str, str]]] = {title: [] for title in ("Arguments", "Options", *_SECTIONS)}
         for parameter in self.get_params(ctx):
@@ -111,7 +117,10 @@ def with_flags(*flags: Flag, without: Collection[str] = ()) -> Callable[[Command
     def decorate(command: Command) -> Command:
         @functools.wraps(command)
         def gather(**arguments: Any) -> None:
-            command(flags={flag.key: arguments.pop(flag.key) for flag in flags}, **arguments)
+            values = {flag.key: arguments.pop(flag.key) for flag in flags}
+            if values.get("stop"):  # YAML and JSON have escapes of their own.
+                values["stop"] = list(map(unescape, values["stop"]))
+            command(flags=values, **arguments)
 
         own = [parameter for name, parameter in inspect.signature(command).parameters.items() if name != "flags"]
         parameters = [parameter.replace(kind=inspect.Parameter.KEYWORD_ONLY) for parameter in own]
@@ -125,7 +134,7 @@ def with_flags(*flags: Flag, without: Collection[str] = ()) -> Callable[[Command
 
 def _parameter(flag: Flag) -> inspect.Parameter:
     names, kind = [*flag.aliases, flag_name(flag.key)], list[str] if flag.key == "stop" else str
-    if flag.metavar is None:
+    if flag.metavar is None and not flag.key.startswith("no_"):
         names[-1] += f"/--no-{names[-1][2:]}"  # To override a profile.
     option = typer.Option(*names, metavar=flag.metavar, help=flag.help, show_default=False)
     annotation: Any = Annotated[(kind if flag.metavar else bool) | None, option]

@@ -7,6 +7,7 @@ from itertools import groupby
 from typing import Literal, NamedTuple
 
 from specdec_cli.decoding.model import Vocabulary
+from specdec_cli.decoding.stop_strings import StopStrings
 from specdec_cli.decoding.thinking import Part, Thinking
 from specdec_cli.decoding.tree import Source
 
@@ -30,11 +31,12 @@ class Answer:
     ) -> None:
         self.finish_reason: FinishReason | None = None
         self._vocabulary = vocabulary
-        self._stop = stop
+        self._stop = StopStrings(stop)
         self._limit_reason: FinishReason = "context" if max_tokens is None or context_room < max_tokens else "length"
         self.tokens_left = min(context_room, max_tokens or context_room)
         self._decoder = _utf8_decoder()
-        self._held: list[Span] = []  # Text that may yet turn out to begin a stop string.
+        self._has_text = False
+        self._has_thought = thinking is not None and thinking.phase == "inside"
         self._thinking = thinking
         self._thoughts = _Thoughts()
         self._sources: deque[Source] = deque()  # One for each byte that `_thinking` holds.
@@ -47,18 +49,35 @@ class Answer:
         thoughts: list[Span] = []
         for (role, text), origin in self._settle(None if is_end else token, source, is_last):
             if role == "answer":
-                self._held.append(Span(self._decoder.decode(text), origin))
+                self._stop.add(self._decoder.decode(text), origin)
             elif role == "thought":
                 thoughts += self._thoughts.add(text, origin)
-        if is_last and self._thinking is not None and self._thinking.phase == "inside":
-            thoughts += self._thoughts.release_space()
-        held = "".join(span.text for span in self._held)
-        if starts := [start for stop in self._stop if (start := held.find(stop)) >= 0]:
-            self.finish_reason = "stop"
-            return thoughts + self._release(min(starts))
-        if is_last:
-            self.finish_reason = "stop" if is_end else self._limit_reason
-        return thoughts + self._release(len(held) if is_last else self._unfinished_stop_start(held))
+        if self._thinking is not None and self._thinking.phase == "inside":
+            self._has_thought = True
+            thoughts += self._thoughts.release_space() if is_last else []
+        if self._is_stray_control_token(token):
+            self._stop.add_control_token(self._vocabulary.spelling(token))
+        spans = [Span(*piece) for piece in self._stop.release(is_last)]
+        self._has_text |= any(span.text.strip() for span in spans)
+        if self._stop.has_matched or is_last:
+            self.finish_reason = "stop" if is_end or self._stop.has_matched else self._limit_reason
+        return thoughts + spans
+
+    @property
+    def only_thought(self) -> bool:
+        """Whether the output ended with thinking and no answer. A stop string may leave an empty answer on purpose."""
+        return bool(self.finish_reason) and self._has_thought and not (self._has_text or self._stop.has_matched)
+
+    def _is_stray_control_token(self, token: int) -> bool:
+        """One in the answer, which is not a marker of the thinking."""
+        if self._vocabulary.piece(token):
+            return False
+        thinking = self._thinking
+        return (
+            thinking is None
+            or thinking.phase == "answer"
+            or (thinking.phase != "inside" and token not in thinking.markers.symbols)
+        )
 
     def _settle(self, token: int | None, source: Source, is_last: bool) -> Iterator[tuple[Part, Source]]:
         """The text whose role is now known, each run with the source of the token that it came from."""
@@ -75,21 +94,6 @@ class Answer:
         labelled = [((role, self._sources.popleft()), byte) for role, text in parts for byte in text]
         for (role, origin), run in groupby(labelled, key=lambda item: item[0]):
             yield Part(role, bytes(byte for _, byte in run)), origin
-
-    def _unfinished_stop_start(self, held: str) -> int:
-        starts = (start for start in range(len(held)) for stop in self._stop if stop.startswith(held[start:]))
-        return next(starts, len(held))
-
-    def _release(self, characters: int) -> list[Span]:
-        released, kept = [], []
-        for text, source, _ in self._held:
-            if text[:characters]:
-                released.append(Span(text[:characters], source))
-            if text[characters:]:
-                kept.append(Span(text[characters:], source))
-            characters = max(0, characters - len(text))
-        self._held = kept
-        return released
 
 
 class _Thoughts:

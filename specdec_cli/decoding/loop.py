@@ -29,6 +29,7 @@ class Round:
     draft_depth: int
     finish_reason: FinishReason | None
     stats: Stats  # The whole run so far.
+    only_thought: bool = False  # The output ended before an answer followed the thinking.
 
 
 @dataclass
@@ -47,7 +48,7 @@ class Decoder:
         depth = 0
         while True:
             stats.target_passes += 1
-            yield Round(tokens, spans, depth, self.answer.finish_reason, copy(stats))
+            yield Round(tokens, spans, depth, self.answer.finish_reason, copy(stats), self.answer.only_thought)
             if self.answer.finish_reason:
                 return
             self.settle(text, MAX_PENDING)

@@ -60,6 +60,9 @@ def known_tokens(tokens: Sequence[int], vocabulary_size: int) -> list[int]:
 
 class Vocabulary(Protocol):
     def piece(self, token: int) -> bytes:
-        """The token's bytes, which may be part of a character."""
+        """The token's bytes, which may be part of a character. Empty for a control token."""
+
+    def spelling(self, token: int) -> str:
+        """How a control token is written in a prompt."""
 
     def is_end(self, token: int) -> bool: ...

@@ -2,26 +2,25 @@
 
 import hashlib
 from collections.abc import Callable, Iterable
-from contextlib import suppress
 from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from specdec_cli.errors import SpecdecError
 from specdec_cli.kernels import attention, compiler, product, scheduler
 from specdec_cli.kernels.compiler import Symbols
 from specdec_cli.kernels.formats import FORMATS, FloatFormat
 from specdec_cli.kernels.instruction_sets import InstructionSet
 from specdec_cli.kernels.program import Workspace
-from specdec_cli.storage import atomic_path, cache_folder, make_private_folder
+from specdec_cli.storage import cache_folder, read_checked, write_checked
 
 if TYPE_CHECKING:
     from specdec_cli.kernels.examples import Example
 
 Definition = Callable[[Any], None]  # Adds a kernel's functions to an LLVM module.
-_DIGEST_BYTES = 32
 
 
-class WrongKernelError(Exception):
+class WrongKernelError(SpecdecError):
     """A newly compiled kernel failed its check."""
 
 
@@ -72,7 +71,7 @@ class Catalogue:
     def _get(self, name: str, define: Definition, trials: Callable[[Any], Iterable["Example"]]) -> Symbols:
         if name not in self._loaded:
             path = cache_folder() / "kernels" / f"{self.key}-{name}.bin"
-            stored = _read(path)
+            stored = read_checked(path)
             code = stored or compiler.compile_object(define, self.isa)
             kernel = compiler.load_object(code, self.isa)
             if not stored:
@@ -81,8 +80,10 @@ class Catalogue:
                 for trial in trials(examples):
                     trial.run(self.scheduler(), kernel)
                     if not trial.is_right:
-                        raise WrongKernelError(f"the {self.isa.name} kernel for {name} gave a wrong result")
-                _write(path, code)
+                        raise WrongKernelError(
+                            f"The {self.isa.name} kernel for {name} gave a wrong result. Pass --kernels llama.cpp."
+                        )
+                write_checked(path, code)
             self._loaded[name] = kernel
         return self._loaded[name]
 
@@ -91,25 +92,3 @@ class Catalogue:
 def catalogue_for(isa: InstructionSet) -> Catalogue:
     """One for each process, because running graphs hold the addresses of its code."""
     return Catalogue(isa)
-
-
-def _digest(path: Path, code: bytes) -> bytes:
-    return hashlib.sha256(path.name.encode() + code).digest()
-
-
-def _read(path: Path) -> bytes | None:
-    with suppress(OSError):
-        make_private_folder(path.parent)  # Refuses another user's folder: what it holds gets run.
-        contents = path.read_bytes()
-        if contents[:_DIGEST_BYTES] == _digest(path, contents[_DIGEST_BYTES:]):
-            return contents[_DIGEST_BYTES:]
-    return None
-
-
-def _write(path: Path, code: bytes) -> None:
-    """Without a usable cache folder, every run compiles."""
-    with suppress(OSError):
-        make_private_folder(path.parent)
-        with atomic_path(path) as partial:
-            partial.touch(mode=0o600)
-            partial.write_bytes(_digest(path, code) + code)

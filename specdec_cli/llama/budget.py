@@ -12,7 +12,7 @@ from specdec_cli.llama.weights import ALL_LAYERS
 
 WORKSPACE_BYTES = 512 << 20  # For one model's compute buffers.
 BUDGETED_CONTEXT = 4096  # Tokens, unless -c says otherwise.
-_BYTES_PER_VALUE = {"f32": 4, "f16": 2, "bf16": 2, "q8_0": 1.07}  # The other types take at most 0.75.
+_BYTES_PER_VALUE = {"f32": 4, "f16": 2, "bf16": 2, "q8_0": 1.07, "f8_e4m3": 1}  # The other types take at most 0.75.
 _WITH_SNAPSHOTS = ("nemotron_h", "nemotron_h_moe", "qwen35", "qwen35moe", "qwen4exp")  # Of those with `ssm` keys.
 
 

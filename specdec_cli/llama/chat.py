@@ -2,17 +2,17 @@
 
 import os
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
+from itertools import product
 from typing import Any, NamedTuple
 
 from specdec_cli.decoding.thinking import Thinking
 from specdec_cli.errors import SpecdecError
-from specdec_cli.llama.library import llama_cpp
 from specdec_cli.llama.markers import is_marker, start_of_thinking
 from specdec_cli.llama.vocabulary import Vocabulary
+from specdec_cli.text.sandbox import SANDBOX, LimitExceeded, TemplateError
 
-_FORMATTER_OPTIONS = {"bos_token", "eos_token", "add_generation_prompt"}  # It takes these only when it is made.
 _RESERVED_OPTIONS = {"messages", "raise_exception", "self", "strftime_now"}
 _SAMPLE_TEXT = "7306418295"  # Shows where a template puts a message.
 
@@ -20,6 +20,10 @@ _SAMPLE_TEXT = "7306418295"  # Shows where a template puts a message.
 class Message(NamedTuple):
     role: str
     content: str
+
+
+class _Unsuited(SpecdecError):
+    """The template fails on these messages, or leaves one out. It may still take others."""
 
 
 class ChatTemplate:
@@ -84,34 +88,42 @@ class ChatTemplate:
     def _try_render(self, messages: Sequence[Message]) -> str:
         try:
             return self._render(messages)
-        except SpecdecError:
+        except _Unsuited:
             return ""
 
-    @cached_property
-    def _formatter(self) -> Any:
-        return llama_cpp.llama_chat_format.Jinja2ChatFormatter(
-            self._template,
-            bos_token=self._options.get("bos_token", self._vocabulary.spelling(self._vocabulary.bos)),
-            eos_token=self._options.get("eos_token", self._vocabulary.spelling(self._vocabulary.eos)),
-            add_generation_prompt=self._options.get("add_generation_prompt", True),
-        )
-
     def _render(self, messages: Sequence[Message]) -> str:
-        arguments = {name: value for name, value in self._options.items() if name not in _FORMATTER_OPTIONS}
-        plain = [message._asdict() for message in messages]
-        reasoned = [turn | {"reasoning_content": ""} if turn["role"] == "assistant" else turn for turn in plain]
-        errors = []
-        fields: dict[str, Any]
-        # A few templates fail without these fields. Others would change the prompt if they were always there.
-        for fields in ({"messages": plain}, {"messages": reasoned}, {"messages": plain, "tools": []}):
+        """In the first form that the template takes whole. A mark at the end of each message shows that it does."""
+        marks = [
+            f"{index:06}{_SAMPLE_TEXT[::-1]}" if content.strip() else "" for index, (_, content) in enumerate(messages)
+        ]
+        marked = [Message(role, content + mark) for (role, content), mark in zip(messages, marks, strict=True)]
+        faults = []
+        for trial, variables in zip(_forms(marked), _forms(messages), strict=True):
             try:
-                return str(self._formatter(**fields | arguments).prompt)
-            except Exception as error:  # A template is a program, and may raise anything.
-                errors.append(error)
-        raise SpecdecError(
-            f"The chat template of {self._origin} failed: {str(errors[0]).rstrip('.')}. "
-            "Pass --chat-template-file, or --raw to use none."
-        ) from errors[0]
+                rendered = self._run(trial)
+                lost = next(
+                    (message for message, mark in zip(messages, marks, strict=True) if mark not in rendered), None
+                )
+                if lost is None:
+                    return self._run(variables)
+                faults.append(f"it leaves out the text of a message from the {lost.role}")
+            except TemplateError as error:
+                faults.append(str(error).rstrip("."))
+        raise _Unsuited(self._failure(faults[0]))
+
+    def _run(self, variables: Mapping[str, Any]) -> str:
+        usual = dict.fromkeys(("tools", "tool_choice", "functions", "function_call")) | {
+            "bos_token": self._vocabulary.spelling(self._vocabulary.bos),
+            "eos_token": self._vocabulary.spelling(self._vocabulary.eos),
+            "add_generation_prompt": True,
+        }
+        try:
+            return SANDBOX.render(self._template, {**usual, **variables, **self._options})
+        except LimitExceeded as limit:
+            raise SpecdecError(self._failure(str(limit))) from None
+
+    def _failure(self, cause: str) -> str:
+        return f"The chat template of {self._origin} failed: {cause}. Pass --chat-template-file, or use generate --raw."
 
     def _tokenize_around_marks(self, rendered: str, marked: Mapping[str, str], cut: str) -> list[int]:
         """Split at the template's own control tokens, as llama.cpp does, and read what lies between as text."""
@@ -128,6 +140,17 @@ class ChatTemplate:
                 tokens += self._vocabulary.tokenize(part, continues=number > 0)
             tokens += following
         return tokens
+
+
+def _forms(messages: Sequence[Message]) -> Iterator[dict[str, Any]]:
+    """Some templates want content as a list of parts, or fail without a field that would change others' prompts."""
+    for in_parts, field in product((False, True), (None, "reasoning_content", "tools")):
+        turns = [
+            {"role": role, "content": [{"type": "text", "text": content}] if in_parts else content}
+            | ({"reasoning_content": ""} if field == "reasoning_content" and role == "assistant" else {})
+            for role, content in messages
+        ]
+        yield {"messages": turns} | ({"tools": []} if field == "tools" else {})
 
 
 def _new_mark() -> str:

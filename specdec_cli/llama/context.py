@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from specdec_cli.decoding.model import Logits
 from specdec_cli.errors import SpecdecError
-from specdec_cli.llama import graph, hook
+from specdec_cli.llama import graph, hook, long_rope
 from specdec_cli.llama.cache_by_head import CacheByHead
 from specdec_cli.llama.ggml import TYPE_IDS
 from specdec_cli.llama.governor import governor_for
@@ -47,6 +47,8 @@ class Context:
         params.type_k = TYPE_IDS[weights.placement.cache_type_k]
         params.type_v = TYPE_IDS[weights.placement.cache_type_v]
         params.kv_unified = params.swa_full = True
+        if weights.placement.rope_factors:  # YaRN needs the true length, which the weights were not told.
+            params.yarn_orig_ctx = long_rope.original_context(weights.header)
         if shape.mtp_head:
             params.ctx_type = llama_cpp.LLAMA_CONTEXT_TYPE_MTP
         take_errors()

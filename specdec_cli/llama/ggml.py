@@ -1,14 +1,18 @@
 """The calls of ggml that the binding leaves out: GGUF headers, devices, backends and the CPU's operations."""
 
 import ctypes
+import os
+import sys
 from ctypes import c_bool, c_char_p, c_int, c_int64, c_size_t, c_void_p
 from functools import cache
 from itertools import chain
+from pathlib import Path
 from typing import Any
 
 from specdec_cli.llama.library import llama_cpp
 
 TYPE_IDS = {"f32": 0, "f16": 1, "q4_0": 2, "q4_1": 3, "q5_0": 6, "q5_1": 7, "q8_0": 8, "i32": 26, "bf16": 30}
+TYPE_IDS |= {"iq4_nl": 20, "f8_e4m3": 43}
 
 
 @cache
@@ -26,6 +30,18 @@ def _find(name: str) -> Any:
 def cpu_op(name: str) -> int | None:
     """The address of the function that computes an operation, where the build exports it."""
     return ctypes.cast(_find(f"ggml_compute_forward_{name.lower()}"), c_void_p).value
+
+
+@cache
+def library_files() -> list[Path]:
+    """The libraries beside the binding, and those that the system's loader took in their place."""
+    files = {path for path in Path(llama_cpp.llama_cpp._base_path).iterdir() if path.is_file()}
+    if sys.platform != "win32":
+        found = (c_char_p * 4)()  # Dl_info, which begins with the file's name.
+        for function in filter(None, map(_find, ("llama_decode", "ggml_init", "ggml_cpu_init"))):
+            if ctypes.CDLL(None).dladdr(function, found):
+                files.add(Path(os.fsdecode(found[0] or b"")))
+    return sorted(files)
 
 
 class GgufInitParams(ctypes.Structure):

@@ -13,6 +13,8 @@ REINSTALL = "pip install --force-reinstall --no-cache-dir --no-deps llama-cpp-py
 try:
     import llama_cpp
 except (ImportError, OSError, RuntimeError, AttributeError) as error:
+    if isinstance(error.__cause__ or error.__context__, KeyboardInterrupt):
+        raise KeyboardInterrupt from None
     raise SpecdecError(f"llama.cpp did not load ({error}). Rebuild it: {REINSTALL}") from error
 
 __all__ = ["REINSTALL", "llama_cpp", "take_errors"]

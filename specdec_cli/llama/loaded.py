@@ -22,7 +22,10 @@ def load_weights(header: Header, placement: Placement, load_mtp: bool, notice: C
     if is_new and (failure := rehearse(header.path, placement, load_mtp)):
         stored_costs.save_fallback(key, failure)
     if failure:
-        notice(f"{header.path.name} runs on llama.cpp's kernels: specdec's failed a trial ({failure}).")
+        notice(
+            f"{header.path.name} runs on llama.cpp's kernels: specdec's failed a trial ({failure}). "
+            f"To try them again, delete {stored_costs.fallback_path(key)}"
+        )
         placement = replace(placement, kernels="llama.cpp")
     return Weights(header, placement, load_mtp=load_mtp)
 

@@ -46,9 +46,13 @@ def sample_tokens(vocabulary: Vocabulary, count: int) -> list[int]:
     return list(islice(cycle(vocabulary.tokenize(_TEXT)), count))
 
 
+def relative_difference(logits: Logits, others: Logits) -> float:
+    """As a share of the logits' spread, in the median row: in a few rows, rounding may wake another expert."""
+    return float(np.median((logits - others).std(axis=-1) / others.std(axis=-1).clip(1e-30)))
+
+
 def agree_up_to_rounding(logits: Logits, others: Logits) -> bool:
-    """In the typical row: in a few, rounding may wake another expert."""
-    return bool(np.median((logits - others).std(axis=-1) / others.std(axis=-1).clip(1e-30)) < ROUNDING_SHARE)
+    return relative_difference(logits, others) < ROUNDING_SHARE
 
 
 def probe(model: LlamaModel, exact: bool, advance: Advance) -> Calibration:

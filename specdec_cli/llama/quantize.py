@@ -7,6 +7,7 @@ import sys
 from pathlib import Path
 
 from specdec_cli.errors import SpecdecError
+from specdec_cli.processes import python_command
 from specdec_cli.reporting import Advance
 
 _POLL_SECONDS = 0.25
@@ -16,11 +17,9 @@ _BUFFER_BYTES = 64 * 2**20  # The default would hold the largest tensor whole, a
 def quantize(source: Path, destination: Path, quant: str, threads: int, advance: Advance) -> None:
     """Quantise a float GGUF to a type such as Q4_K_M. `advance` counts the bytes written."""
     destination.touch()
-    command = [sys.executable, "-m", __name__, str(source.absolute()), str(destination.absolute()), quant, str(threads)]
-    # `-m` imports from the working directory first, so that must be the folder this package came from.
+    command = python_command(__name__, "_quantize_in_this_process", str(source), str(destination), quant, threads)
     with subprocess.Popen(
         command,
-        cwd=Path(__file__).parents[2],
         stdin=subprocess.DEVNULL,
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
@@ -47,16 +46,12 @@ def _wait_and_report(child: subprocess.Popen[bytes], destination: Path, advance:
             reported = written
 
 
-def _quantize_in_this_process(source: str, destination: str, quant: str, threads: str) -> None:
+def _quantize_in_this_process(source: str, destination: str, quant: str, threads: int) -> None:
     from specdec_cli.llama.library import llama_cpp, take_errors
 
     parameters = llama_cpp.llama_model_quantize_default_params()
     parameters.ftype = getattr(llama_cpp, f"LLAMA_FTYPE_MOSTLY_{quant}")
-    parameters.nthread = int(threads)
+    parameters.nthread = threads
     parameters.max_buf_size = _BUFFER_BYTES
     if llama_cpp.llama_model_quantize(os.fsencode(source), os.fsencode(destination), ctypes.byref(parameters)):
         sys.exit(take_errors())
-
-
-if __name__ == "__main__":
-    _quantize_in_this_process(*sys.argv[1:])

@@ -1,24 +1,27 @@
 """Runs a model for the first time in a process of its own, so that a crash costs a message or a fallback."""
 
-import json
 import re
 import subprocess
 import sys
-from contextlib import closing, suppress
+from contextlib import closing
 from dataclasses import asdict, replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from specdec_cli.decoding.model import Logits
 from specdec_cli.errors import SpecdecError
+from specdec_cli.kernels.catalogue import WrongKernelError
 from specdec_cli.llama import heads
 from specdec_cli.llama.context import Context, ContextShape
 from specdec_cli.llama.header import Header
 from specdec_cli.llama.probe import agree_up_to_rounding, sample_tokens
 from specdec_cli.llama.weights import Placement, Weights
+from specdec_cli.processes import python_command
 
 ROWS = 8
+_SENT_FROM_OUTSIDE = (1, 2, 9, 15)  # SIGHUP, SIGINT, SIGKILL and SIGTERM.
 
 
 def rehearse(path: Path, placement: Placement, mtp_head: bool) -> str | None:
@@ -32,20 +35,19 @@ def rehearse(path: Path, placement: Placement, mtp_head: bool) -> str | None:
 
 
 def _in_child(path: Path, placement: Placement, mtp_head: bool) -> str | None:
-    # -c, not -m: a module run by name would be looked for in the user's current folder first.
-    program = f"import sys; sys.path[:] = sys.argv[2:]; from {__name__} import _main; _main()"
-    command = [sys.executable, "-c", program, json.dumps([str(path), asdict(placement), mtp_head]), *sys.path]
+    command = python_command(__name__, "_main", str(path), asdict(placement), mtp_head)
     child = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, text=True, errors="replace")
     if not child.returncode:
         return None
+    if -child.returncode in _SENT_FROM_OUTSIDE:  # That says nothing of the kernels, so it must not be remembered.
+        raise SpecdecError(f"A trial run of {path} was killed, perhaps for lack of memory. Free some, and try again.")
     last_line = (child.stderr.strip().splitlines() or [f"status {child.returncode}"])[-1]
     return re.sub(r"^\S+:(\d+:)? ", "", last_line.strip())
 
 
-def _main() -> None:
-    path, fields, mtp_head = json.loads(sys.argv[1])
+def _main(path: str, fields: dict[str, Any], mtp_head: bool) -> None:
     placement = Placement(**fields)
-    with suppress(SpecdecError):  # The real load reports an ordinary failure.
+    try:
         header = Header(Path(path))
         if placement.kernels == "llama.cpp":
             weights = Weights(header, Placement(threads=1), dry_run=True, load_mtp=mtp_head)
@@ -56,6 +58,10 @@ def _main() -> None:
             ours, theirs = (_first_passes(weights, is_head, rewritten) for rewritten in (True, False))
             if np.isfinite(theirs).all() and not agree_up_to_rounding(ours, theirs):
                 sys.exit("their logits differed from llama.cpp's")
+    except WrongKernelError as error:
+        sys.exit(str(error).partition(". ")[0])
+    except SpecdecError:  # The real load reports an ordinary failure.
+        pass
 
 
 def _first_passes(weights: Weights, mtp_head: bool, rewritten: bool) -> Logits:

@@ -1,20 +1,18 @@
 """Keeps what the probe found, and what live passes have taught since. A file that cannot be used costs a new probe."""
 
 import json
-import math
-from contextlib import suppress
 from pathlib import Path
 
-from specdec_cli.decoding.costs import MOST_GROWTH, PROMPT_SHARE_RANGE, CostTable
-from specdec_cli.decoding.model import MAX_WIDTH
+from specdec_cli.decoding.costs import CostTable
 from specdec_cli.llama.probe import Calibration
-from specdec_cli.storage import atomic_path, cache_folder
+from specdec_cli.storage import cache_folder, read_checked, write_checked
 
+_FORMAT = 2  # Part of the name, so that a file in another format is never read.
 _FLAGS = ("bit_exact", "by_head", "covered")
 
 
 def costs_path(fingerprint: str, role: str) -> Path:
-    return cache_folder() / "costs" / f"{fingerprint}-{role}.json"
+    return cache_folder() / "costs" / f"{fingerprint}-{role}.{_FORMAT}"
 
 
 def has_run_before(fingerprint: str, with_head: bool) -> bool:
@@ -24,33 +22,26 @@ def has_run_before(fingerprint: str, with_head: bool) -> bool:
 
 def load_fallback(fingerprint: str) -> str | None:
     """Why the model's rehearsal failed, if it did."""
-    with suppress(OSError):
-        return _fallback_path(fingerprint).read_text(errors="replace")
-    return None
+    return (read_checked(fallback_path(fingerprint)) or b"").decode() or None
 
 
 def save_fallback(fingerprint: str, reason: str) -> None:
-    with suppress(OSError), atomic_path(_fallback_path(fingerprint)) as partial:
-        partial.write_text(reason, errors="replace")
+    write_checked(fallback_path(fingerprint), reason.encode(errors="replace"))
 
 
-def _fallback_path(fingerprint: str) -> Path:
+def fallback_path(fingerprint: str) -> Path:
     return cache_folder() / "costs" / f"{fingerprint}.fallback"
 
 
 def load_calibration(path: Path) -> Calibration | None:
-    with suppress(OSError, ValueError, TypeError, KeyError):
-        stored = json.loads(path.read_bytes())
-        base = {int(width): float(seconds) for width, seconds, _ in stored["widths"]}
-        for_all, per_doubling = map(float, stored["growth"])
-        usable = all(0 < width <= MAX_WIDTH and 0 < seconds < math.inf for width, seconds in base.items())
-        share = float(stored["prompt_share"])
-        usable &= PROMPT_SHARE_RANGE[0] <= share <= PROMPT_SHARE_RANGE[1]
-        if base and usable and max(abs(for_all), abs(per_doubling)) <= max(MOST_GROWTH):
-            evidence = {int(width): float(timings) for width, _, timings in stored["widths"]}
-            costs = CostTable(base, (for_all, per_doubling), evidence, share)
-            return Calibration(costs, **{key: stored[key] is True for key in _FLAGS})
-    return None
+    """The file decides which widths count as exact, so one that was edited is not believed."""
+    if (contents := read_checked(path)) is None:
+        return None
+    stored = json.loads(contents)
+    base = {width: seconds for width, seconds, _ in stored["widths"]}
+    evidence = {width: timings for width, _, timings in stored["widths"]}
+    costs = CostTable(base, tuple(stored["growth"]), evidence, stored["prompt_share"])
+    return Calibration(costs, **{key: stored[key] for key in _FLAGS})
 
 
 def save_calibration(path: Path, calibration: Calibration) -> None:
@@ -61,5 +52,4 @@ def save_calibration(path: Path, calibration: Calibration) -> None:
         "prompt_share": costs.prompt_share,
         **{key: getattr(calibration, key) for key in _FLAGS},
     }
-    with suppress(OSError), atomic_path(path) as partial:
-        partial.write_text(json.dumps(stored))
+    write_checked(path, json.dumps(stored).encode())

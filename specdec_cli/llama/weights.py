@@ -6,7 +6,7 @@ import time
 from dataclasses import dataclass
 
 from specdec_cli.errors import SpecdecError
-from specdec_cli.llama import devices, huge_pages
+from specdec_cli.llama import devices, huge_pages, long_rope
 from specdec_cli.llama.header import Header
 from specdec_cli.llama.kernel_choice import Kernels
 from specdec_cli.llama.library import llama_cpp, take_errors
@@ -24,6 +24,7 @@ class Placement:
     cache_type_k: str = "f16"
     cache_type_v: str = "f16"
     kernels: Kernels = "llama.cpp"
+    rope_factors: long_rope.RopeFactors | None = None
 
     @property
     def whose_kernels(self) -> str:
@@ -40,6 +41,8 @@ class Weights:
         params.n_gpu_layers = placement.gpu_layers
         params.load_mtp = load_mtp
         params.use_extra_bufts = placement.kernels != "specdec"  # Ours read every type that llama.cpp would repack.
+        if placement.rope_factors:
+            params.kv_overrides = long_rope.metadata_overrides(header, placement.rope_factors)
         no_devices = (ctypes.c_void_p * 1)()
         if placement.gpu_layers == 0:
             params.devices = ctypes.addressof(no_devices)  # Or else a GPU would still take the wide passes.

@@ -36,6 +36,9 @@ class Recording:
     def piece(self, token: int) -> bytes:
         return b""
 
+    def spelling(self, token: int) -> str:
+        return ""
+
     def is_end(self, token: int) -> bool:
         return token == self.end_token
 

@@ -86,7 +86,7 @@ def listen_to_draft(
     layers = plan_offload(target, [draft], asked, settings.ctx_size, cache_types, lambda message: None).drafts
     if layers is None:
         raise SpecdecError("the GPU has no room for it beside the target. Pass -ngld 0, here and to generate")
-    placement = place(settings, sample.placement.threads, layers, reporter.notice)
+    placement = place(draft, settings, sample.placement.threads, layers, reporter.notice)
     with closing(load_weights(draft, placement, False, reporter.notice)) as weights:
         longest = max(len(recording.prompt) + len(recording.answer) for recording in sample.recordings)
         model = LlamaModel(weights, longest, is_target=False)

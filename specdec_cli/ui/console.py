@@ -4,7 +4,7 @@ import os
 import re
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import TYPE_CHECKING, TextIO
 
 if TYPE_CHECKING:
@@ -24,14 +24,40 @@ def print_error(message: str) -> None:
 
 
 def print_note(message: str) -> None:
-    send(sys.stderr, printable(message) + "\n")
+    send(sys.stderr, _line_break.take() + printable(message) + "\n")
+
+
+class _LineBreak:
+    """Owed to stderr, after an answer that ended in mid-line in the same pipe or file."""
+
+    text = ""
+
+    def take(self) -> str:
+        text, self.text = self.text, ""
+        return text
+
+
+_line_break = _LineBreak()
+
+
+def end_line_before_next_note() -> None:
+    """If stdout and stderr are one pipe or file. Without a note, the answer stays exactly as it is."""
+    with suppress(OSError):
+        if os.path.sameopenfile(sys.stdout.fileno(), sys.stderr.fileno()):
+            _line_break.text = "\n"
 
 
 def send(stream: TextIO | None, text: str) -> None:
-    """Write and flush. A standard stream is None when the shell closed it."""
-    if stream is not None and text:
+    """Write and flush. A standard stream is None when the shell closed it. Only stdout's reader can end a run."""
+    if stream is None or not text:
+        return
+    try:
         stream.write(text)
         stream.flush()
+    except OSError:
+        if stream is not sys.stderr:
+            raise
+        discard(stream)
 
 
 def discard(stream: TextIO) -> None:

@@ -8,7 +8,7 @@ from time import monotonic, sleep
 from typing import TYPE_CHECKING, TextIO
 
 from specdec_cli.decoding.stats import Stats
-from specdec_cli.ui.console import is_terminal, printable, send, takes_colour, takes_escapes
+from specdec_cli.ui.console import end_line_before_next_note, is_terminal, printable, send, takes_colour, takes_escapes
 from specdec_cli.ui.progress import REDRAW_SECONDS, TerminalReporter
 from specdec_cli.ui.screen import DIM, LiveScreen, Piece, Screen
 from specdec_cli.ui.summary import figure
@@ -112,6 +112,8 @@ class AnswerStream:
     def _finish(self, screen: Screen) -> None:
         screen.close()
         screen.write(self._thinking.end_line() + (self._answer.end_line() if self._answer else []))
+        if self._left_line_open:
+            end_line_before_next_note()
         if self._left_line_open and not self._reporter.quiet and is_terminal(sys.stderr) and _has_reader(sys.stdout):
             sleep(_READER_SECONDS)
             send(sys.stderr, "\n")  # Behind `| tee`, the summary would carry on the answer's last line.
