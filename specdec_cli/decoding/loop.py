@@ -30,6 +30,7 @@ class Round:
     finish_reason: FinishReason | None
     stats: Stats  # The whole run so far.
     only_thought: bool = False  # The output ended before an answer followed the thinking.
+    fits_grammar: bool = False  # Whether the text is a complete match, if the length limit ended it.
 
 
 @dataclass
