@@ -7,15 +7,16 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from specdec_cli.decoding.acceptance import MatchRule, RejectionRule, RelaxedRule
-from specdec_cli.decoding.constraint import Constraint, Guide
+from specdec_cli.decoding.constraint import Guide, Pending
 from specdec_cli.decoding.sampler import Sampler
 from specdec_cli.decoding.thinking import Thinking, after_thinking
 from specdec_cli.errors import SpecdecError, UsageError
+from specdec_cli.grammars import Grammars
 from specdec_cli.inputs import read_text_file
 from specdec_cli.llama.chat import ChatTemplate, Message
-from specdec_cli.llama.grammar import start_grammar
+from specdec_cli.llama.vocabulary import Vocabulary
 from specdec_cli.llama.weights import Weights
-from specdec_cli.request import Grammar, Request
+from specdec_cli.request import Request
 from specdec_cli.settings import PARSERS, Settings
 
 # The sampler settings that a GGUF can recommend, with their names there.
@@ -37,6 +38,7 @@ class PromptTooLong(SpecdecError):
 class Prompt(NamedTuple):
     tokens: list[int]
     thinking: Thinking | None
+    vocabulary: Vocabulary  # For the answer: it prints the control tokens that a grammar names.
 
 
 class Prompter:
@@ -50,7 +52,11 @@ class Prompter:
             if not self._source.strip():
                 raise UsageError(f"The chat template {self._origin} is empty. Check the path.")
         self._templates: dict[str, ChatTemplate] = {}
-        self._grammars: dict[Grammar, Constraint] = {}
+        self._grammars = Grammars(weights.vocabulary)
+
+    def close(self) -> None:
+        """Call it before the model is freed."""
+        self._grammars.close()
 
     @property
     def has_template(self) -> bool:
@@ -61,25 +67,32 @@ class Prompter:
         if not request.settings.raw:
             self._template(request.settings).tokenize([Message("user", "Hello")])
         if request.grammar:
-            self._start(request.grammar)
+            self._grammars.set_up(request.grammar).start.result()
 
     def prompt(self, request: Request) -> Prompt:
         settings, vocabulary = request.settings, self._weights.vocabulary
+        named = self._grammars.set_up(request.grammar).named_tokens if request.grammar else ()
         if settings.raw:
-            prompt = Prompt(vocabulary.with_bos(vocabulary.tokenize("".join(request.turns), parse_control=True)), None)
+            tokens, thinking = (
+                vocabulary.with_bos(vocabulary.tokenize("".join(request.turns), parse_control=True)),
+                None,
+            )
         else:
             messages = [Message(("user", "assistant")[index % 2], text) for index, text in enumerate(request.turns)]
             system = [] if settings.system is None else [Message("system", settings.system)]
             template = self._template(settings)
             tokens = template.tokenize(system + messages)
-            prompt = Prompt(tokens, template.thinking(tokens))
-        self._check_length(len(prompt.tokens))
-        return prompt
+            thinking = template.thinking(tokens)
+        self._check_length(len(tokens))
+        if named:
+            vocabulary = vocabulary.printing(named)
+            thinking = thinking and thinking._replace(markers=replace(thinking.markers, vocabulary=vocabulary))
+        return Prompt(tokens, thinking, vocabulary)
 
     def rule(self, request: Request, prompt: Prompt) -> MatchRule:
         settings, sampler = request.settings, self.sampler(request.settings)
         if request.grammar:
-            start = after_thinking(self._start(request.grammar), prompt.thinking)
+            start = after_thinking(Pending(self._grammars.set_up(request.grammar).start), prompt.thinking)
             sampler = replace(sampler, guide=Guide(start, len(prompt.tokens)))
         if settings.accept == "relaxed":
             return RelaxedRule(sampler, settings.relaxed_threshold)
@@ -93,11 +106,6 @@ class Prompter:
         values |= {key: value for key in SAMPLER_SETTINGS if (value := getattr(settings, key)) is not None}
         seed = secrets.randbits(32) if settings.seed is None else settings.seed
         return Sampler(**values, seed=seed, suppressed=self._weights.vocabulary.suppressed)
-
-    def _start(self, grammar: Grammar) -> Constraint:
-        if grammar not in self._grammars:
-            self._grammars = {grammar: start_grammar(grammar.gbnf, self._weights.vocabulary, grammar.origin)}
-        return self._grammars[grammar]
 
     def _template(self, settings: Settings) -> ChatTemplate:
         if not isinstance(self._source, str) or not self._source:

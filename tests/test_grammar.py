@@ -1,4 +1,4 @@
-"""llama.cpp's grammar sampler behind the Constraint protocol. A missing guard would abort the test run."""
+"""GBNF through llguidance, behind the Constraint protocol."""
 
 import random
 
@@ -7,7 +7,9 @@ import pytest
 from gguf import TokenType
 
 from specdec_cli.errors import UsageError
-from specdec_cli.llama.grammar import MAX_FORCED_BYTES, start_grammar
+from specdec_cli.llama import grammar
+from specdec_cli.llama.gbnf import gbnf_to_lark
+from specdec_cli.llama.grammar import MAX_FORCED_BYTES, GrammarTokenizer
 from specdec_cli.llama.header import Header
 from specdec_cli.llama.weights import Placement, Weights
 from tests.tiny_models import BLANK_LINE, IM_END, IM_START, SPARE, THINK, VOCABULARY_SIZE, write_model
@@ -32,6 +34,10 @@ def sentencepiece(tmp_path_factory):
     yield from load(tmp_path_factory.mktemp("spm"), tokenizer="llama", metadata=metadata)
 
 
+def start_grammar(gbnf, vocabulary, origin):
+    return grammar.start_grammar(gbnf_to_lark(gbnf, vocabulary, origin)[0], GrammarTokenizer(vocabulary), origin)
+
+
 def follow(state, tokens):
     for token in tokens:
         state = state and state.after(token)
@@ -39,7 +45,11 @@ def follow(state, tokens):
 
 
 def allowed(state, vocabulary):
-    return np.flatnonzero(state.allows(np.arange(vocabulary.size))).tolist()
+    """Asked twice over, there are enough tokens for a mask to be used."""
+    tokens = np.arange(vocabulary.size)
+    one_by_one, masked = state.allows(tokens), state.allows(np.tile(tokens, 2))
+    assert masked[: len(tokens)].tolist() == one_by_one.tolist()
+    return np.flatnonzero(one_by_one).tolist()
 
 
 def forced_text(state, vocabulary):
@@ -66,7 +76,7 @@ def test_no_tokens(vocabulary):
     assert start_grammar('root ::= "a"', vocabulary, "g.gbnf").allows(np.empty(0, np.intp)).shape == (0,)
 
 
-def test_tokens_that_print_something_else_than_llama_cpp_reads_are_forbidden(vocabulary):
+def test_any_character_means_no_control_token_and_no_nul(vocabulary):
     start = start_grammar("root ::= .+", vocabulary, "g.gbnf")
     assert vocabulary.piece(WITH_NUL) == b"a\0b"
     assert {IM_START, SPARE, WITH_NUL, vocabulary.size - 1}.isdisjoint(allowed(start, vocabulary))
@@ -78,6 +88,35 @@ def test_a_grammar_can_name_control_tokens(vocabulary):
     assert allowed(start, vocabulary) == [SPARE]
     assert start.after(SPARE).after(IM_START) is None
     assert follow(start, [SPARE, ord("x"), THINK, ord("a"), IM_END])
+
+
+@pytest.mark.parametrize(
+    ("gbnf", "matching", "other"),
+    [
+        ('root ::= word "a"\nword ::= [a-z]+', ["aa", "bca"], ["a", "ab"]),
+        ('root ::= ("ab" | "a") "bc"', ["abc", "abbc"], ["ab"]),
+        ('root ::= "a" . "b"', ["a\nb", "aéb"], ["ab"]),
+        (r'root ::= [\]\-^/&~[]+ "\x41\u00e9\U0001F600\"\\"', [']-^/&~[Aé😀"\\'], ['aAé😀"\\']),
+        ("root ::= [+-]{2} [^a-c-]", ["+-d"], ["+,d", "++-", "++b"]),
+        ('root ::= "ab"{2,3} "c"{0} "d"{1,}', ["ababd", "abababdd"], ["abd", "ababcd", "ababababd"]),
+        ('root ::= "a"{0,5000}', ["", "a" * 5000], ["a" * 5001]),
+        ('root ::= Item item\nItem ::= "A"\nitem ::= |\n  "b"', ["A", "Ab"], ["b"]),
+        ('root ::= root "a" | "b"', ["b", "baa"], ["a"]),
+        ('root ::= ("a" | )*', ["", "aa"], ["b"]),
+        ('root ::= "a" ("," root)? | "b" root', ["a", "bba,ba", "a," * 3000 + "a"], ["b", "a,"]),
+        ('root ::= "a" odd | "b"\nodd ::= "a" root | "c"', ["b", "ac", "a" * 5001 + "c"], ["c", "ab", "aac"]),
+        ('root ::= "(" root ")" root | ""', ["", "(())()"], ["(", "())"]),
+        ('root ::= <[97,98]> "x" | <[97,99]> "y"', ["ax", "ay", "bx"], ["by"]),
+        ("root ::= !<[97]>* <[98]>", ["b", "cbb"], ["ab", "c"]),
+        ('root ::= !<think>* "end"', ["end", "an end"], ["en"]),
+    ],
+    ids=lambda value: ascii(value)[:40],
+)
+def test_the_strings_of_a_grammar(vocabulary, gbnf, matching, other):
+    start = start_grammar(gbnf, vocabulary, "g.gbnf")
+    for text in matching + other:
+        state = follow(start, text.encode())
+        assert bool(state and state.after(IM_END)) == bool(state and state.is_complete()) == (text in matching), text
 
 
 def test_token_sets_with_a_shared_first_id(vocabulary):
@@ -117,6 +156,7 @@ def test_random_walks_give_utf8_and_both_questions_agree(vocabulary):
         ('root ::= "<|im_end|>"', "<|im_end|>"),
         ("root ::= [xy]", ""),
         ('root ::= "a" root', "a" * MAX_FORCED_BYTES),
+        ('root ::= "a" root "b" | "a" root "c"', "a" * MAX_FORCED_BYTES),
     ],
 )
 def test_forced_text(vocabulary, sentencepiece, gbnf, text):
@@ -137,19 +177,18 @@ def test_forced_text_is_spelled_by_the_tokenizer_and_shrinks_as_it_is_written(vo
     [
         ("", "no rules"),
         ("# nothing\n", "no rules"),
-        ('root ::= "a"\nnext = "b"\n', "expecting ::= on line 2, at '= \"b\"'"),
-        ('root ::= "a', "unexpected end of input"),
+        ('root ::= "a"\nnext = "b"\n', "on line 2, at '= \"b\"'"),
+        ('root ::= "a', "on line 1, at its end"),
         ('root ::= ("a"', "expecting ')' on line 1"),
         ('start ::= "a"', "'root'"),
         ("root ::= missing", "'missing'"),
-        ('root ::= root "a" | "b"', "left recursion in the rule 'root'"),
-        ('root ::= ws root "a" | "b"\nws ::= " "*', "left recursion in the rule 'root'"),
-        ('root ::= ("a" | )*', "left recursion"),
+        (r'root ::= "\q"', "a known escape"),
+        ("root ::= [z-a]", "upwards"),
+        ('root ::= "a"{3,2}', "lower count first"),
+        ("root ::= r0\n" + "".join(f'r{n} ::= "a" r{n + 1}?\n' for n in range(3000)) + 'r3000 ::= "a"', "nested"),
         ('root ::= "a"\0"b"', "NUL"),
         ('root ::= "\udcff"', "UTF-8"),
-        ('root ::= "a"{0,2001}', "2,000"),
-        ('root ::= "a"{99999999999999999999999}', "2,000"),
-        ('root ::= ("a"{0,1000}){1000}', "repetition"),
+        ('root ::= "a"{99999999999999999999999}', "100,000"),
         ("root ::= " + "(" * 5000 + '"a"' + ")" * 5000, "depth"),
         ("root ::= <b>", "not a token"),
         ("root ::= <[99999]>", "not a token"),

@@ -1,20 +1,20 @@
-"""Schemas go through real llama.cpp grammars, and jsonschema judges what comes out."""
+"""Schemas go through llguidance, and jsonschema judges what comes out."""
 
 import json
 import random
 from fractions import Fraction
+from itertools import permutations
 
 import jsonschema
 import numpy as np
 import pytest
 
 from specdec_cli.errors import UsageError
-from specdec_cli.llama.grammar import start_grammar
-from specdec_cli.llama.header import Header
-from specdec_cli.llama.weights import Placement, Weights
-from specdec_cli.schema import schema_to_gbnf
+from specdec_cli.llama.grammar import GrammarTokenizer, start_grammar
+from specdec_cli.schema import read_schema
 from specdec_cli.schema.formats import FORMATS
-from tests.tiny_models import IM_END, write_model
+from tests.tiny_models import IM_END
+from tests.tiny_vocabulary import tiny_vocabulary
 
 STRING, INTEGER, NULL = {"type": "string"}, {"type": "integer"}, {"type": "null"}
 TOKENS = np.array([*range(256), IM_END])
@@ -85,15 +85,31 @@ SCHEMAS = [
     (string(format="date"), ["2024-02-29", "2000-02-29", "1815-12-31"]),
     (string(format="date-time"), ["2024-01-31T23:59:59.5+01:00"]),
     (string(format="ipv6"), ["::", "::1", "fe80::1:2", "1:2:3:4:5:6:7:8"]),
+    ({"type": "number", "exclusiveMinimum": 0, "maximum": 0.75}, [0.7, 0.75, 0.001]),
+    ({"type": "number", "exclusiveMinimum": -1, "exclusiveMaximum": 0}, [-0.5]),
+    ({"type": "integer", "multipleOf": 7, "maximum": 30}, [-14, 28]),
+    (record(a=NULL) | {"patternProperties": {"^x-": INTEGER, "1$": STRING}}, [{"a": None, "x-b": 1, "b1": ""}]),
+    ({"properties": dict.fromkeys("abcd", NULL), "type": "object", "minProperties": 2, "maxProperties": 3}, []),
+    ({"type": "object", "additionalProperties": NULL, "minProperties": 1, "maxProperties": 1}, [{"a": None}]),
+    (record(a={"$ref": "#n"}) | {"$defs": {"n": {"$anchor": "n", "type": "null"}}}, [{"a": None}]),
+    (record(a={"$id": "inner", "$ref": "#/$defs/n", "$defs": {"n": NULL}}), [{"a": None}]),
+    (record(a=NULL) | {"version": 2, "name": "x", "nullable": True}, [{"a": None}]),
+    ({"enum": [1, 2, 3, 2**70], "not": {"const": 2}}, [3, 2**70]),
+    (string(pattern=r"^(?=.*\d)(?!.*a)[a-c\d]{2,4}$"), ["b1"]),
+    (string(pattern=r"(^a$)|(^[\w.-]{2}\{$)"), ["a", "a.{"]),
+    (string(pattern=r"(?i)^ab$"), ["aB"]),
     *((string(format=name), []) for name in FORMATS if name not in ("uri", "date", "date-time", "ipv6")),
 ]
 
 
 @pytest.fixture(scope="module")
-def grammar(tmp_path_factory):
-    weights = Weights(Header(write_model(tmp_path_factory.mktemp("schema") / "tiny.gguf")), Placement(threads=1))
-    yield lambda schema: start_grammar(schema_to_gbnf(json.dumps(schema), "s.json"), weights.vocabulary, "s.json")
-    weights.close()
+def tokenizer(tmp_path_factory):
+    return GrammarTokenizer(tiny_vocabulary(tmp_path_factory.mktemp("schema")))
+
+
+@pytest.fixture(scope="module")
+def grammar(tokenizer):
+    return lambda schema: start_grammar(read_schema(schema, "s.json").lark(), tokenizer, "s.json")
 
 
 def admits(state, text):
@@ -117,6 +133,7 @@ def walk(state, rng):
 @pytest.mark.parametrize(("schema", "documents"), SCHEMAS, ids=[json.dumps(schema)[:60] for schema, _ in SCHEMAS])
 def test_what_is_written_is_valid_and_usual_documents_can_be_written(grammar, schema, documents):
     start, rng = grammar(schema), random.Random(0)
+    assert not read_schema(schema, "s.json").normalised.deferred
     draft = jsonschema.validators.validator_for(schema)
     for _ in range(12):
         draft(schema, format_checker=draft.FORMAT_CHECKER).validate(json.loads(walk(start, rng)))
@@ -144,6 +161,9 @@ def test_what_is_written_is_valid_and_usual_documents_can_be_written(grammar, sc
         (INTEGER | {"format": "int32"}, str(2**31)),
         (INTEGER | {"format": "uint8"}, "-1"),
         ({"enum": [1, True], "const": 1}, "true"),
+        (record(a=NULL), '{"a":null,"b":1}'),
+        ({"allOf": [record(a=NULL), {"properties": {"b": NULL}}]}, '{"a":null,"c":1}'),
+        ({"properties": {"a": NULL, "b": NULL}}, '{"a":null,"b":null,"a":null}'),
         ({"minimum": 1, "exclusiveMinimum": True}, "1"),
     ],
 )
@@ -164,7 +184,7 @@ def test_bounds_are_exact(grammar):
             assert admits(start, text) == (low <= value < high), (low, high, text)
 
 
-def test_lengths_beyond_the_repeat_limit_of_llama_cpp_are_exact(grammar):
+def test_long_lengths_are_exact(grammar):
     start = grammar(string(minLength=2, maxLength=2100))
     lengths = [1, 2, 1002, 2100, 2101]
     assert [length for length in lengths if admits(start, json.dumps("a" * length))] == [2, 1002, 2100]
@@ -172,11 +192,54 @@ def test_lengths_beyond_the_repeat_limit_of_llama_cpp_are_exact(grammar):
 
 def test_large_schemas(grammar):
     assert admits(grammar({"enum": [f"value {index}" for index in range(3000)]}), '"value 2999"')
-    assert admits(grammar({"properties": {f"p{index}": NULL for index in range(400)}}), '{"p3":null,"p399":null}')
+    wide = grammar({"properties": {f"p{index}": NULL for index in range(400)}, "required": ["p200"]})
+    for numbers in ([3, 200, 399], [100, 200, 1, 300, 0], [200]):
+        assert admits(wide, json.dumps({f"p{number}": None for number in numbers}))
+    for text in ('{"p3":null,"p399":null}', '{"p200":null,"p300":null,"p300":null}', '{"p100":null}'):
+        assert not admits(wide, text)
 
 
 def test_the_name_of_a_required_property_is_forced(grammar):
-    assert bytes(grammar(PERSON).after(ord("{")).after(ord('"')).forced()) == b'name":'
+    assert bytes(grammar(record(name=STRING, age=INTEGER)).after(ord("{")).after(ord('"')).forced()) == b'name":'
+
+
+def test_optional_properties_come_in_any_order(grammar):
+    start = grammar({"properties": dict.fromkeys("abcde", NULL), "required": ["b", "d"]})
+    for keys in (order for count in range(6) for order in permutations("abcde", count)):
+        in_order = [key for key in keys if key in "bd"] == ["b", "d"]
+        assert admits(start, json.dumps(dict.fromkeys(keys))) == in_order, keys
+
+
+def test_a_discriminator_is_always_written(grammar):
+    def shape(kind, size):
+        return record(**{size: INTEGER}) | {"properties": {"kind": {"const": kind, "default": kind}, size: INTEGER}}
+
+    union = {"oneOf": [shape("circle", "radius"), shape("square", "side")], "discriminator": {"propertyName": "kind"}}
+    assert admits(grammar(union), '{"kind": "circle", "radius": 3}')
+    assert not admits(grammar(union), '{"radius": 3}')
+
+
+@pytest.mark.parametrize(
+    "wrapper",
+    [
+        {"name": "n", "strict": True, "schema": record(a=NULL)},
+        {"type": "json_schema", "json_schema": {"name": "n", "schema": record(a=NULL)}},
+        {"type": "function", "function": {"name": "n", "parameters": record(a=NULL)}},
+        {"name": "n", "input_schema": record(a=NULL)},
+    ],
+)
+def test_the_schema_inside_a_wrapper_applies(grammar, wrapper):
+    assert admits(grammar(wrapper), '{"a": null}')
+    assert not admits(grammar(wrapper), "{}")
+
+
+def test_schemas_can_be_parts_of_a_larger_grammar(tokenizer):
+    person, numbers = read_schema(PERSON, "person"), read_schema(array(INTEGER), "numbers")
+    lark = 'start: "<" one ">" | "[" two\n' + person.lark("one") + numbers.lark("two")
+    inline = f'start: "<" one ">" | "[" two\none: %json {json.dumps(person.normalised.schema)}\n' + numbers.lark("two")
+    for start in (start_grammar(text, tokenizer, "tools") for text in (lark, inline)):
+        assert admits(start, '<{"name": "a", "role": "ad"}>') and admits(start, "[[1, 2]")
+        assert not admits(start, '<{"name": "a"}>')
 
 
 def nested(depth):
@@ -186,17 +249,14 @@ def nested(depth):
 @pytest.mark.parametrize(
     ("schema", "reason"),
     [
-        (record(a=array(NULL, uniqueItems=True)), '"uniqueItems" at #/properties/a cannot be enforced'),
-        ({"$ref": "#/$defs/a", "$defs": {"a": {"multipleOf": 2}}}, '"multipleOf" at #/$defs/a cannot'),
-        ({"not": STRING}, '"not" at # cannot'),
-        ({"requried": []}, 'Did you mean "required"?'),
-        ({"oneOf": [INTEGER, {"type": "number"}]}, '"oneOf" at # cannot'),
-        ({"oneOf": [record(a=NULL), record(a=NULL, b=NULL)]}, '"oneOf" at # cannot'),
-        (string(format="regex"), '"format" at # cannot'),
-        *((string(pattern=text), '"pattern" at #') for text in (r"(a)\1", r"\bx", "a(?=b)", "(a", "a)", "[a", "a**")),
+        ({"$ref": "#/$defs/a", "$defs": {"a": {"multipleOf": 0}}}, '"multipleOf" at #/$defs/a must be'),
+        ({"$dynamicRef": "#a"}, "not supported"),
+        ({"patternProperties": {"a": NULL}, "unevaluatedProperties": False}, "Use additionalProperties"),
+        ({"const": {1, 2}}, "not JSON"),
+        (r'{"const": "\ud800"}', "surrogate"),
+        *((string(pattern=text), '"pattern" at #') for text in (r"\1", "[z-a]", "(a", "a)", "[a", "a**")),
         (string(pattern="a{999999999}"), "too many times"),
-        (string(pattern="a.{40}$"), "too complex"),
-        (string(minLength=5000), '"minLength" at #'),
+        (string(minLength=5_000_000), '"minLength" at #'),
         ({"type": "str"}, '"type" at # must be'),
         ({"minItems": -1}, '"minItems" at # must be'),
         ({"required": True}, '"required" at # must be'),
@@ -204,7 +264,6 @@ def nested(depth):
         ({"$ref": "other.json#/a"}, "outside the file"),
         ({"$ref": "#/$defs/none"}, "not in the file"),
         ({"anyOf": [{"$ref": "#"}, NULL]}, "leads back to itself"),
-        (record(a={"$id": "inner", "$ref": "#"}), "its own $id"),
         (record(a=record(b=INTEGER | {"minimum": 2, "maximum": 1})), "written for #/properties/a/properties/b."),
         (record(next={"$ref": "#"}), "no value can be written"),
         (array(NULL, minItems=2, maxItems=1), "no value can be written"),
@@ -225,6 +284,6 @@ def nested(depth):
 )
 def test_a_refusal_gives_the_cause_and_the_place(schema, reason):
     with pytest.raises(UsageError, match=r"s\.json") as error:
-        schema_to_gbnf(schema if isinstance(schema, str) else json.dumps(schema), "s.json")
+        read_schema(schema, "s.json")
     assert reason in str(error.value)
     assert len(str(error.value)) < 300

@@ -9,6 +9,7 @@ import typer
 
 from specdec_cli.errors import UsageError
 from specdec_cli.inputs import read_text_file
+from specdec_cli.reporting import Reporter
 from specdec_cli.settings import Settings
 
 if TYPE_CHECKING:
@@ -26,16 +27,19 @@ def read_settings(flags: dict[str, Any], grammar: "Grammar | None" = None) -> Se
     return build_settings(({"stop": ()} if grammar else {}) | values, flags.get("profile"))
 
 
-def read_grammar(schema: Path | None, grammar_file: Path | None) -> "Grammar | None":
-    from specdec_cli.request import Grammar
+def read_grammar(schema: Path | None, grammar_file: Path | None, reporter: Reporter) -> "Grammar | None":
+    from specdec_cli.request import Gbnf
 
     if schema and grammar_file:
         raise UsageError("Pass --schema or --grammar-file, not both.")
     if schema:
-        from specdec_cli.schema import schema_to_gbnf
+        from specdec_cli.schema import read_schema
 
-        return Grammar(schema_to_gbnf(read_text_file(schema, "schema"), str(schema)), str(schema))
-    return Grammar(read_text_file(grammar_file, "grammar"), str(grammar_file)) if grammar_file else None
+        grammar = read_schema(read_text_file(schema, "schema"), str(schema))
+        for notice in grammar.notices:
+            reporter.notice(notice)
+        return grammar
+    return Gbnf(read_text_file(grammar_file, "grammar"), str(grammar_file)) if grammar_file else None
 
 
 def checked_prompt(text: str, origin: str) -> str:

@@ -1,6 +1,7 @@
 """What a grammar allows after the text, and after each guess below it."""
 
 from collections.abc import Sequence
+from concurrent.futures import Future
 from typing import Protocol
 
 import numpy as np
@@ -21,6 +22,28 @@ class Constraint(Protocol):
     def forced(self) -> Sequence[int]:
         """The text that must come next, spelled as the tokenizer would spell it. Often empty."""
 
+    def is_complete(self) -> bool:
+        """Whether the text so far matches the whole grammar."""
+
+
+class Pending:
+    """The first state of a grammar that another thread is still setting up. The first question waits for it."""
+
+    def __init__(self, start: "Future[Constraint]") -> None:
+        self._start = start
+
+    def allows(self, tokens: NDArray[np.intp]) -> NDArray[np.bool_]:
+        return self._start.result().allows(tokens)
+
+    def after(self, token: int) -> Constraint | None:
+        return self._start.result().after(token)
+
+    def forced(self) -> Sequence[int]:
+        return self._start.result().forced()
+
+    def is_complete(self) -> bool:
+        return self._start.result().is_complete()
+
 
 class Guide:
     """Finds the constraint's state for any history of one growing text."""
@@ -38,6 +61,10 @@ class Guide:
             self._length = history.length
             assert self._states[()] is not None, "the text holds only allowed tokens"
         return self._below(history.path)
+
+    def is_complete(self, text: Sequence[int]) -> bool:
+        state = self.at(History(text, len(text)))
+        return state is not None and state.is_complete()
 
     def _below(self, path: Path) -> Constraint | None:
         if path not in self._states:

@@ -142,6 +142,9 @@ class _AfterThinking:
     def forced(self) -> Sequence[int]:
         return ()
 
+    def is_complete(self) -> bool:
+        return self.thinking.phase != "inside" and self.if_answer is not None and self.if_answer.is_complete()
+
     def _verdict(self, token: int) -> int:
         if self.thinking.markers.vocabulary.is_end(token):
             return _REFUSED if self.thinking.phase == "inside" else _UP_TO_GRAMMAR

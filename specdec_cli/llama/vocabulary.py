@@ -1,6 +1,8 @@
 """A model's tokenizer: text to tokens, and tokens to bytes."""
 
+import copy
 import ctypes
+from collections.abc import Iterable
 from functools import cached_property
 
 from specdec_cli.errors import SpecdecError
@@ -11,6 +13,7 @@ from specdec_cli.llama.library import llama_cpp
 _CONTROL = llama_cpp.LLAMA_TOKEN_ATTR_CONTROL | llama_cpp.LLAMA_TOKEN_ATTR_UNKNOWN
 _SPECIAL = _CONTROL | llama_cpp.LLAMA_TOKEN_ATTR_USER_DEFINED
 _BYTE_TOKENS = [b"<0x%02X>" % byte for byte in range(256)]
+_USUAL_PIECE_BYTES = 64
 
 
 class Vocabulary:
@@ -74,6 +77,18 @@ class Vocabulary:
             llama_cpp.llama_token_to_piece(self.handle, token, buffer, size, 0, False)
             self._pieces[token] = buffer.raw
         return self._pieces[token]
+
+    def pieces(self) -> list[bytes]:
+        """Every token's piece, several times faster than asking for each."""
+        buffer, to_piece = ctypes.create_string_buffer(_USUAL_PIECE_BYTES), llama_cpp.llama_token_to_piece
+        sizes = (to_piece(self.handle, token, buffer, _USUAL_PIECE_BYTES, 0, False) for token in range(self.size))
+        return [buffer.raw[:size] if size >= 0 else self.piece(token) for token, size in enumerate(sizes)]
+
+    def printing(self, tokens: Iterable[int]) -> "Vocabulary":
+        """A view in which these control tokens have their spellings as their pieces."""
+        view = copy.copy(self)
+        view._pieces = {token: self.piece(token) or self.spelling(token).encode() for token in tokens}
+        return view
 
     def spelling(self, token: int) -> str:
         """How a special token is written in a prompt; empty for -1."""

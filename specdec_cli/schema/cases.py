@@ -1,99 +1,158 @@
-"""Unfolds $ref, allOf, anyOf and oneOf into cases: sets of schemas whose own keywords must all hold."""
+"""Unfolds allOf, anyOf and oneOf into cases: sets of schemas whose own keywords must all hold."""
 
 from collections.abc import Iterable
+from functools import lru_cache
 from typing import Any, NamedTuple
 
-from specdec_cli.schema.instances import is_valid, listed_values, meets_own_keywords, type_of, types_of
-from specdec_cli.schema.nodes import TYPES, Node
+from specdec_cli.schema.check import is_valid, property_schemas
+from specdec_cli.schema.deadline import seconds_left
+from specdec_cli.schema.nodes import MAX_COUNT, TYPES, Node
 
+MAX_CASES = 5000
 _TAG_DEPTH = 3  # How far into an object to look for what tells the choices of a oneOf apart.
+_UNFOLDED = ("allOf", "anyOf", "oneOf", "unevaluatedProperties", "unevaluatedItems")
 
 
 class Case(NamedTuple):
     nodes: tuple[Node, ...] = ()
     chosen: tuple[tuple[Node, int], ...] = ()  # Each oneOf on the way, and the only choice that may match.
 
-    def rivals(self) -> Iterable[tuple[Node, Node]]:
-        for owner, index in self.chosen:
-            yield from ((owner, rival) for other, rival in enumerate(owner.children("oneOf")) if other != index)
+    def each(self, keyword: str) -> list[Any]:
+        return [node[keyword] for node in self.nodes if keyword in node]
+
+    def names(self, keyword: str) -> dict[str, None]:
+        """Of "properties", "patternProperties" or "required", in order."""
+        return dict.fromkeys(name for names in self.each(keyword) for name in names)
+
+    def limits(self, counted: str) -> dict[str, int]:
+        """The tightest limits on "Length", "Items" or "Properties"."""
+        least, most = max(self.each(f"min{counted}"), default=0), min(self.each(f"max{counted}"), default=MAX_COUNT + 1)
+        return ({f"min{counted}": least} if least else {}) | ({f"max{counted}": most} if most <= MAX_COUNT else {})
 
     def types(self) -> set[str]:
-        return set(TYPES).intersection(*map(types_of, self.nodes))
+        """Any number may be an integer."""
+        listed = ({names} if isinstance(names, str) else set(names) for names in self.each("type"))
+        return set(TYPES).intersection(*(names | {"integer"} if "number" in names else names for names in listed))
+
+    def listed(self) -> list[Any] | None:
+        lists = [self.each("const")[:1]] if self.each("const") else self.each("enum")
+        return lists[0] if lists else None
+
+    def admits(self, value: Any) -> bool:
+        if (listed := self.listed()) is not None and value not in listed:  # Far quicker than validating.
+            return False
+        return all(is_valid(value, _own_keywords(node)) for node in self.nodes)
 
     def values(self) -> list[Any] | None:
         """Every valid value, if the case lists them."""
-        for node in self.nodes:
-            if (listed := listed_values(node)) is not None:
-                valid = (value for value in listed if all(meets_own_keywords(value, own) for own in self.nodes))
-                return [value for value in valid if not any(is_valid(value, rival, True) for _, rival in self.rivals())]
-        return None
+        if (listed := self.listed()) is None:
+            return None
+        rivals = [rival for owner, index in self.chosen for rival in _rivals(owner, index)]
+        nodes = [_own_keywords(node, listed) for node in self.nodes]
+        valid = (value for value in listed if all(is_valid(value, node) for node in nodes))
+        return [value for value in valid if not any(_admits(rival, value) for rival in rivals)]
 
-    def names(self, keyword: str) -> dict[str, None]:
-        """Of "properties" or "required", in order."""
-        return dict.fromkeys(name for node in self.nodes for name in node.keywords.get(keyword, ()))
+    def for_property(self, name: str) -> tuple[Node, ...]:
+        return tuple(schema for node in self.nodes for schema in property_schemas(node, name))
 
-    def for_property(self, name: str | None) -> tuple[Node, ...]:
-        return tuple(schema for node in self.nodes for schema in node.for_property(name))
+    def written_names(self) -> dict[str, None]:
+        """The declared properties, and those that a condition may ask for."""
+        names = self.names("properties") | self.names("required")
+        conditional = self.each("then") + self.each("else")
+        for keyword in ("dependencies", "dependentRequired", "dependentSchemas"):
+            conditional += [part for parts in self.each(keyword) for part in parts.values()]
+        for part in conditional:
+            if isinstance(part, list):
+                names |= dict.fromkeys(part)
+            else:
+                for case in cases_of([part]):
+                    names |= case.names("properties") | case.names("required")
+        return names
 
-    @property
     def writes_other_names(self) -> bool:
         """An object with declared properties gets others only if the schema asks for them."""
-        others = [
-            node.keywords["additionalProperties"] for node in self.nodes if "additionalProperties" in node.keywords
-        ]
-        return False not in others if others else not any("properties" in node.keywords for node in self.nodes)
+        if others := self.each("additionalProperties") or self.each("unevaluatedProperties"):
+            return not any("false" in node for node in others)
+        if self.each("patternProperties"):
+            return False
+        return not self.each("properties") or max(self.each("minProperties"), default=0) > len(self.written_names())
 
-    def check_is_exclusive(self) -> None:
+    def is_exclusive(self, owner: Node, index: int) -> bool:
         """A grammar can only say "any of", which is the same as "one of" if the choices never overlap."""
-        for owner, rival in self.rivals():
-            if not all(_excludes(self, other, _TAG_DEPTH) for other in cases_of([rival])):
-                owner.refuse("oneOf", "cannot be enforced: a value might match two of its choices. Use anyOf.")
+        others = (other for rival in _rivals(owner, index) for other in _known_cases((rival,)))
+        return all(_excludes(self, other, _TAG_DEPTH) for other in others)
 
 
 def cases_of(nodes: Iterable[Node], trail: tuple[Node, ...] = ()) -> list[Case]:
     cases = [Case()]
     for node in nodes:
+        seconds_left()
         if node in trail:
             trail[-1].refuse("$ref", "leads back to itself. Refer to it only from a property or an item.")
+        if "false" in node or not node.get("not", True):  # zod writes "never" as {"not": {}}.
+            return []
         inner = (*trail, node)
-        factors = [[Case((node,))], cases_of(node.conjuncts(), inner)]
+        factors = [[Case((node,))]]
+        if "allOf" in node:  # What a schema inherits comes before what it adds, unless it says otherwise.
+            is_first = "properties" in node and list(node).index("allOf") < list(node).index("properties")
+            factors.insert(0 if is_first else 1, cases_of(node["allOf"], inner))
         for keyword in ("anyOf", "oneOf"):
-            if keyword in node.keywords:
+            if keyword in node:
                 factors.append(
                     [
                         Case(case.nodes, (*case.chosen, (node, index))) if keyword == "oneOf" else case
-                        for index, choice in enumerate(node.children(keyword))
+                        for index, choice in enumerate(node[keyword])
                         for case in cases_of([choice], inner)
                     ]
                 )
         for factor in factors:
-            node.document.spend(len(cases) * len(factor))
-            cases = [Case(_union(a.nodes, b.nodes), a.chosen + b.chosen) for a in cases for b in factor]
+            if len(cases) * len(factor) > MAX_CASES:
+                node.refuse(next(iter(node.keys() & _UNFOLDED), "allOf"), "is too complex. Use fewer alternatives.")
+            cases = [Case(_union(a.nodes, b.nodes), _union(a.chosen, b.chosen)) for a in cases for b in factor]
     return cases
 
 
-def _union(first: tuple[Node, ...], second: tuple[Node, ...]) -> tuple[Node, ...]:
+_known_cases = lru_cache(maxsize=512)(cases_of)  # Each choice of a oneOf is compared with all the others.
+
+
+def _rivals(owner: Node, index: int) -> list[Node]:
+    return [rival for other, rival in enumerate(owner["oneOf"]) if other != index]
+
+
+def _union(first: tuple[Any, ...], second: tuple[Any, ...]) -> tuple[Any, ...]:
     return tuple(dict.fromkeys(first + second))
+
+
+def _own_keywords(node: Node, known: list[Any] | None = None) -> Node:
+    """Without the `known` list of values, which takes long to search for each of them."""
+    own = Node(node.pointer)
+    own.update((keyword, value) for keyword, value in node.items() if keyword not in _UNFOLDED)
+    if known is not None and own.get("enum") is known:
+        del own["enum"]
+    return own
+
+
+def _admits(node: Node, value: Any) -> bool:
+    return node.get("const", value) == value and value in node.get("enum", [value]) and is_valid(value, node)
 
 
 def _excludes(case: Case, rival: Case, depth: int) -> bool:
     """True only if nothing written for the case can be valid for the rival."""
-    if (values := case.values()) is not None:
-        return not any(all(meets_own_keywords(value, node, True) for node in rival.nodes) for value in values)
+    if (listed := case.listed()) is not None:
+        return not any(rival.admits(value) and case.admits(value) for value in listed)
+    if (listed := rival.listed()) is not None:
+        return not any(map(case.admits, listed))
     shared = case.types() & rival.types()
-    for node in rival.nodes:
-        if (listed := listed_values(node)) is not None:
-            shared &= set(map(type_of, listed))
     if shared != {"object"} or not depth:
         return not shared
-    required = case.names("required")
-    if not case.writes_other_names and rival.names("required").keys() - case.names("properties") - required.keys():
+    is_closed = not case.writes_other_names() and not case.each("patternProperties")
+    if is_closed and rival.names("required").keys() - case.written_names():
         return True
     return any(
         all(
             _excludes(own, other, depth - 1)
-            for own in cases_of(case.for_property(name))
-            for other in cases_of(rival.for_property(name))
+            for own in _known_cases(case.for_property(name))
+            for other in _known_cases(rival.for_property(name))
         )
-        for name in required
+        for name in case.names("required") | rival.names("required")
     )

@@ -1,239 +1,219 @@
-"""Regular expressions as automata.
-
-ECMAScript and Python disagree on classes such as \\w. A strict automaton matches what both would match, and a generous
-one what either might.
-"""
+"""Respells ECMAScript's regular expressions: for `regex`, which checks text, and for llguidance, which writes it."""
 
 import re
-from collections import defaultdict
-from collections.abc import Iterable
-from functools import cached_property, lru_cache
-from typing import Any, NamedTuple
+from functools import lru_cache
+from typing import NamedTuple
 
-MAX_STATES = 5000
-END = 0x110000
+import regex
 
-Characters = tuple[tuple[int, int], ...]  # Half-open ranges of code points.
-ANY: Characters = ((0, END),)
+from specdec_cli.schema.deadline import seconds_left
+
+MAX_SIZE = 100_000  # With its least repeats written out, as `regex` does when it compiles.
+
+_ANY = "(?s:.*)"
+_SHORTHANDS = {
+    "d": "0-9",
+    "w": "0-9A-Za-z_",
+    "s": r"\t-\r\x20\xa0\u1680\u2000-\u200a\u2028\u2029\u202f\u205f\u3000\ufeff",
+}
+# Python's validators count more characters in, so a negated shorthand does not write those either.
+_DISPUTED = {"d": r"\x80-\U0010ffff", "w": r"\x80-\U0010ffff", "s": r"\x1c-\x1f\x85"}
+_CONTROLS = {"n": "\n", "r": "\r", "t": "\t", "f": "\f", "v": "\v", "0": "\0", "b": "\b"}
+_LOOKAROUNDS = ("(?=", "(?!", "(?<=", "(?<!")
 
 
 class BadPattern(Exception):
-    """Names the part of a pattern that cannot be enforced."""
+    """Says why a pattern cannot be read."""
 
 
-def characters(text: str) -> Characters:
-    return tuple((ord(character), ord(character) + 1) for character in text)
+class Pattern(NamedTuple):
+    compiled: "regex.Pattern[str]"
+    must: tuple[str, ...]  # For llguidance. Each is anchored at both ends, and the first is the pattern's body.
+    must_not: tuple[str, ...]
+    is_exact: bool  # Otherwise those two let through some text that does not match.
 
 
-def complement(ranges: Characters) -> Characters:
-    gaps, start = [], 0
-    for low, high in (*sorted(ranges), (END, END)):
-        if low > start:
-            gaps.append((start, low))
-        start = max(start, high)
-    return tuple(gaps)
+def matches(pattern: str, text: str) -> bool:
+    """Raises TimeoutError when the time limit runs out."""
+    return read_pattern(pattern).compiled.search(text, timeout=seconds_left()) is not None
 
 
-_DIGITS, _NOT_ASCII = ((48, 58),), ((128, END),)
-_WORD = (*_DIGITS, (65, 91), (95, 96), (97, 123))
-_RARE_SPACES = ((28, 32), (0x2000, 0x200B), *characters("\x85\xa0\u1680\u2028\u2029\u202f\u205f\u3000\ufeff"))
-_CLASSES = {"d": (_DIGITS, _NOT_ASCII), "w": (_WORD, _NOT_ASCII), "s": (characters(" \t\n\r\f\v"), _RARE_SPACES)}
-_ESCAPES = {"n": "\n", "r": "\r", "t": "\t", "f": "\f", "v": "\v"}
-_REPEATS = {"*": (0, None), "+": (1, None), "?": (0, 1)}
+def escape(character: str) -> str:
+    """In a form that every dialect reads the same way, inside a class or not."""
+    return character if character.isascii() and character.isalnum() else f"\\U{ord(character):08x}"
 
-_Tree = tuple[
-    Any, ...
-]  # ("set", characters), ("all", parts), ("any", parts), ("repeat", part, least, most) or an anchor.
+
+@lru_cache(maxsize=1024)
+def read_pattern(pattern: str) -> Pattern:
+    parser = _Parser(pattern)
+    flags = "(?i)" if parser.take(r"\(\?i\)") else ""
+    branches = parser.branches()
+    if not parser.take(r"\Z"):
+        raise parser.error()
+    if _size(branches) > MAX_SIZE:
+        raise BadPattern("it repeats too many times")
+    try:
+        compiled = regex.compile(flags + _for_regex(branches), regex.VERSION1)
+    except (regex.error, OverflowError) as error:
+        raise BadPattern(getattr(error, "msg", str(error))) from None
+
+    first, lookaheads = branches[0], []
+    while len(branches) == 1 and len(first) > 1 and first[0].text == "^" and first[1].text in ("(?=", "(?!"):
+        lookaheads.append(first.pop(1))
+    body = _Guidance(branches, _ANY, flags)
+    must, must_not, is_exact = [body.text], [], body.is_exact
+    for lookahead in lookaheads:
+        condition = _Guidance(lookahead.branches, "", flags)
+        is_exact &= condition.is_exact
+        if lookahead.text == "(?=":
+            must.append(condition.text)
+        elif condition.is_exact:
+            must_not.append(condition.text)
+    return Pattern(compiled, tuple(must), tuple(must_not), is_exact)
+
+
+class _Item(NamedTuple):
+    text: str  # Of a group, its opening.
+    written: str | None = None  # For llguidance, where that differs.
+    branches: "_Branches" = ()
+    repeat: str = ""
+
+
+_Branches = tuple[list[_Item], ...]
 
 
 class _Parser:
-    def __init__(self, pattern: str, generous: bool) -> None:
-        self.pattern, self.position, self.generous = pattern, 0, generous
+    def __init__(self, pattern: str) -> None:
+        self._pattern, self._position = pattern, 0
 
     def take(self, expression: str) -> re.Match[str] | None:
-        if match := re.compile(expression, re.DOTALL).match(self.pattern, self.position):
-            self.position = match.end()
+        if match := re.compile(expression, re.DOTALL).match(self._pattern, self._position):
+            self._position = match.end()
         return match
 
-    def unsupported(self) -> BadPattern:
-        rest = self.pattern[self.position :]
-        return BadPattern(f"it is invalid or unsupported at {rest[:12]!r}" if rest else "it ends too early")
+    def error(self) -> BadPattern:
+        rest = self._pattern[self._position :]
+        return BadPattern(f"it is invalid at {rest[:12]!r}" if rest else "it ends too early")
 
-    def choices(self) -> list[_Tree]:
-        choices = []
-        while True:
-            parts = []
-            while not self.take(r"(?=[|)]|\Z)"):
-                parts.append(self._repeated(self._atom()))
-            choices.append(("all", parts))
-            if not self.take(r"\|"):
-                return list(choices)
+    def branches(self) -> _Branches:
+        branches = [items := list[_Item]()]
+        while not self.take(r"(?=\)|\Z)"):
+            if self.take(r"\|"):
+                branches.append(items := [])
+                continue
+            item = self._atom()
+            repeat = self.take(r"([*+?]|\{[0-9]{1,20}(,[0-9]{0,20})?\})\??")
+            items.append(item._replace(repeat=repeat[1]) if repeat else item)
+        return tuple(branches)
 
-    def group(self) -> _Tree:
-        choices = self.choices()
-        if not self.take(r"\)"):
-            raise self.unsupported()
-        return ("any", choices)
-
-    def _repeated(self, atom: _Tree) -> _Tree:
-        if not (repeat := self.take(r"([*+?])\??|\{([0-9]{1,9})(,?)([0-9]{0,9})\}\??")):
-            return atom
-        if repeat[1]:
-            return ("repeat", atom, *_REPEATS[repeat[1]])
-        least = int(repeat[2])
-        most = int(repeat[4]) if repeat[4] else None if repeat[3] else least
-        if most is not None and most < least:
-            raise BadPattern(f"{repeat[0]} counts backwards")
-        return ("repeat", atom, least, most)
-
-    def _atom(self) -> _Tree:
-        if self.take(r"\((?:\?:|\?P?<\w+>|(?!\?))"):
-            return self.group()
-        if self.take(r"\^"):
-            return ("^",)
-        if self.take(r"\$"):  # In Python it also matches before a last line break.
-            return ("all", [("repeat", ("set", characters("\n")), 0, int(self.generous)), ("$",)])
+    def _atom(self) -> _Item:
+        if opening := self.take(r"\((\?(i?:|<?[=!]|P?<\w+>)|(?!\?))"):
+            branches = self.branches()
+            if not self.take(r"\)"):
+                raise self.error()
+            return _Item(opening[0], branches=branches)
+        if self.take(r"\^|\\A"):
+            return _Item("^")
+        if self.take(r"\$|\\[zZ]"):
+            return _Item(r"\Z")
+        if boundary := self.take(r"\\[bB]"):
+            return _Item(f"(?a:{boundary[0]})", "")
+        if reference := self.take(r"\\([1-9][0-9]?)|\\k<(\w+)>"):
+            return _Item(f"\\g<{reference[1] or reference[2]}>", _ANY)
         if self.take(r"\."):
-            return ("set", complement(characters("\n" if self.generous else "\n\r\u2028\u2029")))
-        if opening := self.take(r"\[(\^|(?!\^))(?!\])"):
-            return ("set", self._class(negated=bool(opening[1])))
-        if self.take(r"(?=[(*+?[]|\{[0-9,])"):
-            raise self.unsupported()
-        return ("set", self._character(self.generous))
+            return _Item(r"[^\n\r\u2028\u2029]")
+        if self.take(r"\[\^\]"):
+            return _Item("(?s:.)")
+        if opening := self.take(r"\[\^?"):
+            return self._class(opening[0])
+        if self.take(r"(?=[(*+?])"):
+            raise self.error()
+        text, written = self._member(negated=False)
+        return _Item(f"[{text}]", f"[{written}]")
 
-    def _class(self, negated: bool) -> Characters:
-        members: Characters = ()
+    def _class(self, opening: str) -> _Item:
+        members = [(opening, opening)]
         while not self.take(r"\]"):
-            first = self._character(self.generous != negated)
-            is_single = len(first) == 1 and first[0][0] + 1 == first[0][1]
-            if is_single and self.take(r"-(?!\]|\\[dwsDWS])"):
-                first = ((first[0][0], self._character(False)[0][1]),)
-                if first[0][0] >= first[0][1]:
-                    raise BadPattern("a range of characters runs backwards")
-            members += first
-        return complement(members) if negated else members
+            members.append(self._member(negated=opening == "[^"))
+            if not members[-1][0].startswith(("[", r"\p", r"\P")) and self.take(r"-(?!\]|\\[dwsDWSpP])"):
+                members += [("-", "-"), self._member(negated=False)]
+        if len(members) == 1:
+            raise BadPattern("[] matches nothing")
+        text, written = ("".join(parts) + "]" for parts in zip(*members, strict=True))
+        return _Item(text, written)
 
-    def _character(self, generous: bool) -> Characters:
+    def _member(self, negated: bool) -> tuple[str, str]:
+        """Part of a class: as it is checked, and as it is written."""
         if shorthand := self.take(r"\\([dwsDWS])"):
-            certain, possible = _CLASSES[shorthand[1].lower()]
-            negated = shorthand[1].isupper()
-            members = certain + possible if generous != negated else certain
-            return complement(members) if negated else members
-        if code := self.take(r"\\x([0-9a-fA-F]{2})|\\u(?![dD][89a-fA-F])([0-9a-fA-F]{4})"):
-            return characters(chr(int(code[1] or code[2], 16)))
-        if plain := self.take(r"\\([nrtfv]|[^0-9A-Za-z])|([^\\])"):
-            return characters(plain[2] or _ESCAPES.get(plain[1], plain[1]))
-        raise self.unsupported()
+            name, sign = shorthand[1].lower(), "^" * shorthand[1].isupper()
+            disputed = _DISPUTED[name] if negated != bool(sign) else ""
+            certain = r"\t-\r\x20" if name == "s" and not disputed else _SHORTHANDS[name]
+            return f"[{sign}{_SHORTHANDS[name]}]", f"[{sign}{certain}{disputed}]"
+        category = self.take(r"\\[pP](\{[\w=]+\}|[A-Z])")
+        text = category[0] if category else escape(self._character())
+        return text, text
+
+    def _character(self) -> str:
+        if pair := self.take(r"\\u([dD][89abAB][0-9a-fA-F]{2})\\u([dD][c-fC-F][0-9a-fA-F]{2})"):
+            return bytes.fromhex(pair[1] + pair[2]).decode("utf-16-be")
+        if code := self.take(
+            r"\\x([0-9a-fA-F]{2})|\\u([0-9a-fA-F]{4})|\\[ux]\{((?:10|[0-9a-fA-F])?[0-9a-fA-F]{1,4})\}"
+        ):
+            return chr(int(code[1] or code[2] or code[3], 16))
+        if control := self.take(r"\\c([A-Za-z])"):
+            return chr(ord(control[1]) % 32)
+        if plain := self.take(r"\\(.)|([^\\])"):
+            return plain[2] or _CONTROLS.get(plain[1], plain[1])
+        raise self.error()
 
 
-class Automaton:
-    """Matches any text that holds the expression somewhere. State 0 is the start, and state 1 a match."""
+def _size(branches: _Branches) -> int:
+    def least(repeat: str) -> int:
+        return max(1, int(count[0])) if (count := re.search("[0-9]+", repeat)) else 1 + (repeat == "+")
 
-    def __init__(self, tree: _Tree) -> None:
-        self.moves: list[list[tuple[Characters, int]]] = [[], []]
-        self._skips: list[list[tuple[str, int]]] = [[], []]  # Each is free, or only at an anchor.
-        anything = ("repeat", ("set", ANY), 0, None)
-        self._skips[self._add(("all", [anything, tree, anything]), 0)].append(("", 1))
-        self.start = self.closure([0], "^")
-
-    def closure(self, states: Iterable[int], anchors: str = "") -> frozenset[int]:
-        reached = set(states)
-        pending = list(reached)
-        for state in pending:
-            for anchor, following in self._skips[state]:
-                if anchor in anchors and following not in reached:
-                    reached.add(following)
-                    pending.append(following)
-        return frozenset(reached)
-
-    def step(self, states: frozenset[int], code: int) -> frozenset[int]:
-        moves = (move for state in states for move in self.moves[state])
-        return self.closure(following for ranges, following in moves if any(a <= code < b for a, b in ranges))
-
-    def may_match(self, states: frozenset[int]) -> bool:
-        """False once the text has strayed from an expression that starts with ^."""
-        return any(state in self._alive for state in states)
-
-    @cached_property
-    def _alive(self) -> set[int]:
-        sources = defaultdict(list)
-        for state, (moves, skips) in enumerate(zip(self.moves, self._skips, strict=True)):
-            for label, following in (*moves, *skips):
-                if label != "^":
-                    sources[following].append(state)
-        alive = [1]
-        for state in alive:
-            alive += sources.pop(state, ())
-        return set(alive)
-
-    def has_matched(self, states: frozenset[int]) -> bool:
-        return 1 in self.closure(states, "^$" if 0 in states else "$")
-
-    def _state(self, *sources: int, anchor: str = "") -> int:
-        if (state := len(self.moves)) > MAX_STATES:
-            raise BadPattern("it is too long, or repeats too many times")
-        self.moves.append([])
-        self._skips.append([])
-        for source in sources:
-            self._skips[source].append((anchor, state))
-        return state
-
-    def _add(self, tree: _Tree, state: int) -> int:
-        """Returns the state after the tree. No move leads back to `state`, so choices can share it."""
-        match tree:
-            case ("set", ranges):
-                self.moves[state].append((ranges, following := self._state()))
-                return following
-            case ("all", parts):
-                for part in parts:
-                    state = self._add(part, state)
-                return state
-            case ("any", choices):
-                return self._state(*[self._add(choice, state) for choice in choices])
-            case ("repeat", part, least, most):
-                ends = [state]
-                for _ in range(least if most is None else most):
-                    ends.append(self._add(part, ends[-1]))
-                if most is None:
-                    loop = self._state(ends[-1])
-                    self._skips[self._add(part, loop)].append(("", loop))
-                    return self._state(loop)
-                return self._state(*ends[least:])
-        return self._state(state, anchor=tree[0])
+    return sum(least(item.repeat) * max(1, _size(item.branches)) for items in branches for item in items)
 
 
-class Condition(NamedTuple):
-    automaton: Automaton
-    wanted: bool = True
+def _for_regex(branches: _Branches) -> str:
+    def spell(item: _Item) -> str:
+        return item.text + (f"{_for_regex(item.branches)})" if item.branches else "") + item.repeat
 
-    def holds_for(self, text: str) -> bool:
-        states = self.automaton.start
-        for character in text:
-            states = self.automaton.step(states, ord(character))
-        return self.automaton.has_matched(states) == self.wanted
+    return "|".join("".join(map(spell, items)) for items in branches)
 
 
-@lru_cache(maxsize=256)
-def conditions_of(pattern: str, generous: bool = False) -> tuple[Condition, ...]:
-    """A lookahead straight after the opening ^, as zod and pydantic write them, is one more condition."""
-    parser = _Parser(pattern, generous)
-    conditions = []
-    if parser.take(r"\^(?=\(\?[=!])"):
-        while lookahead := parser.take(r"\(\?([=!])"):
-            wanted = lookahead[1] == "="
-            parser.generous = generous == wanted
-            conditions.append(Condition(Automaton(("all", [("^",), parser.group()])), wanted))
-        parser.generous = generous
-    choices = parser.choices()
-    if not parser.take(r"\Z"):
-        raise parser.unsupported()
-    if conditions and len(choices) > 1:
-        raise BadPattern("a lookahead covers only one side of a |")
-    tree = ("all", [("^",), *choices]) if conditions else ("any", choices)
-    return (*conditions, Condition(Automaton(tree)))
+class _Guidance:
+    """An expression for a whole string. What llguidance lacks is left out, so it can only match more."""
 
+    def __init__(self, branches: _Branches, before: str, flags: str) -> None:
+        self.is_exact = True
+        self.text = f"^(?{'i' * bool(flags)}:{self._spell(branches, before, _ANY)})$"
 
-@lru_cache(maxsize=256)
-def none_of(texts: tuple[str, ...]) -> Condition:
-    choices = [("all", [("set", characters(character)) for character in text]) for text in texts]
-    return Condition(Automaton(("all", [("^",), ("any", choices), ("$",)])), wanted=False)
+    def _spell(self, branches: _Branches, before: str | None, after: str | None) -> str:
+        """`before` and `after` match the rest of the string. They are None in the middle of the pattern."""
+        return "|".join(self._sequence(list(items), before, after) for items in branches)
+
+    def _sequence(self, items: list[_Item], before: str | None, after: str | None) -> str:
+        while before is not None and items[:1] == [_Item("^")]:
+            before, items = "", items[1:]
+        while after is not None and items[-1:] == [_Item(r"\Z")]:
+            after, items = "", items[:-1]
+        last = len(items) - 1
+        parts = [
+            self._item(item, before if index == 0 else None, after if index == last else None)
+            for index, item in enumerate(items)
+        ]
+        return "".join(parts) if parts else before or after or ""
+
+    def _item(self, item: _Item, before: str | None, after: str | None) -> str:
+        text = item.text if item.written is None else item.written
+        if text in ("", "^", r"\Z", *_LOOKAROUNDS):
+            self.is_exact, text = False, ""
+        elif item.branches:
+            opening = text if text == "(?i:" else "(?:"
+            if not item.repeat:  # The anchors may be inside, as in (^a|b$).
+                return f"{opening}{self._spell(item.branches, before, after)})"
+            text = f"{opening}{self._spell(item.branches, None, None)}){item.repeat}"
+        else:
+            self.is_exact &= text != _ANY
+            text += item.repeat
+        return f"{before or ''}{text}{after or ''}"
