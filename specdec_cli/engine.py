@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 from types import TracebackType
 
@@ -57,6 +58,7 @@ class Engine:
         return self
 
     def __exit__(self, kind: type[BaseException] | None, error: BaseException | None, _: TracebackType | None) -> None:
+        self.prompter.close()
         self.lineup.close()
         for path, chances in self._latest_chances.items():
             save_record(path, chances.updated_record())
@@ -85,7 +87,7 @@ class Engine:
         draft, stage = self._draft_models(settings, rule, prompt.tokens)
         self._explain_limits(request, target, draft)
         room = self.lineup.context_limit - len(prompt.tokens)
-        answer = Answer(vocabulary, settings.stop, settings.max_tokens, room, prompt.thinking)
+        answer = Answer(prompt.vocabulary, settings.stop, settings.max_tokens, room, prompt.thinking)
         prediction = self._predicted_tokens(request.prediction, answer.tokens_left)
         path = self._record_path(settings, rule)
         record = self._track_record(path) if path else FIRST_RECORD
@@ -104,6 +106,8 @@ class Engine:
             if self._reuse == "conversation" and self.lineup.target_model.can_trim:
                 # Any round may be the last that is asked for, and the next turn must not depend on the strategy.
                 decoder.settle(text, pending=1)
+            if round.finish_reason == "length" and (guide := rule.sampler.guide):
+                round = replace(round, fits_grammar=guide.is_complete(text))
             yield round
             if draft and settings.cache:
                 draft.read_prompt()  # Free for later runs, once it is stored. The target's state matters more.

@@ -7,7 +7,7 @@ import jsonschema
 import psutil
 import pytest
 
-from specdec_cli import prompting
+from specdec_cli.llama import grammar
 from tests.commands import child, json_lines, models_fixture, next_line, run_fixture  # noqa: F401
 from tests.tiny_zoo import BOTH_KERNELS
 
@@ -81,8 +81,8 @@ def test_each_result_is_flushed_and_memory_stays_flat(models, schema):
 
 
 def test_a_grammar_is_parsed_once(run, models, schema, monkeypatch):
-    calls, start_grammar = [], prompting.start_grammar
-    monkeypatch.setattr(prompting, "start_grammar", lambda *arguments: calls.append(1) or start_grammar(*arguments))
+    calls, start_grammar = [], grammar.start_grammar
+    monkeypatch.setattr(grammar, "start_grammar", lambda *arguments: calls.append(1) or start_grammar(*arguments))
     first, second = run("batch", *models.pair, *schema, stdin=json_lines(*[{"prompt": "a"}] * 2)).records
     assert (first["text"], len(calls)) == (second["text"], 1)
 

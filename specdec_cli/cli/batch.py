@@ -36,7 +36,8 @@ def batch(
     from specdec_cli.request import Request, Result
     from specdec_cli.ui.progress import TerminalReporter
 
-    reporter, grammar = TerminalReporter(quiet), read_grammar(schema, grammar_file)
+    reporter = TerminalReporter(quiet)
+    grammar = read_grammar(schema, grammar_file, reporter)
     settings = read_settings(flags, grammar)
     settings.check_combination()
     sample = Request(settings, [], grammar=grammar)

@@ -51,7 +51,8 @@ def generate(
     from specdec_cli.ui.stream import AnswerStream
     from specdec_cli.ui.summary import print_summary
 
-    reporter, grammar = TerminalReporter(quiet), read_grammar(schema, grammar_file)
+    reporter = TerminalReporter(quiet)
+    grammar = read_grammar(schema, grammar_file, reporter)
     settings = read_settings(flags, grammar)
     settings.check_combination()
     prediction = read_text_file(predict, "prediction") if predict else ""
