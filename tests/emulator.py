@@ -7,9 +7,9 @@ import threading
 import pyte
 import pytest
 
-from specdec_cli.decoding.answer import Span
 from specdec_cli.decoding.loop import Round
 from specdec_cli.decoding.stats import Stats
+from specdec_cli.text.answer import Span
 from specdec_cli.ui import progress
 from specdec_cli.ui.progress import TerminalReporter
 from specdec_cli.ui.stream import AnswerStream

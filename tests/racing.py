@@ -3,13 +3,13 @@
 import json
 from functools import partial
 
-from specdec_cli.bench.arms import Choices, chosen_arms
-from specdec_cli.bench.command import generate_command
-from specdec_cli.bench.race import Heat, Plan, Race
-from specdec_cli.bench.report import make_report
-from specdec_cli.bench.runs import Run
-from specdec_cli.bench.suite import Case
-from specdec_cli.engine import Engine
+from specdec_cli.engine.engine import Engine
+from specdec_cli.measure.bench.arms import Choices, chosen_arms
+from specdec_cli.measure.bench.command import generate_command
+from specdec_cli.measure.bench.race import Heat, Plan, Race
+from specdec_cli.measure.bench.report import make_report
+from specdec_cli.measure.bench.runs import Run
+from specdec_cli.measure.bench.suite import Case
 from specdec_cli.reporting import Reporter
 
 CASES = [Case(1, "chat", "Tell me about herons."), Case(2, "edit", "one two three one two three one two")]

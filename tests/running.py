@@ -4,10 +4,10 @@ import os
 import subprocess
 import sys
 
-from specdec_cli.engine import Engine
+from specdec_cli.config.options import Settings
+from specdec_cli.engine.engine import Engine
+from specdec_cli.engine.request import Request, Result
 from specdec_cli.reporting import Reporter
-from specdec_cli.request import Request, Result
-from specdec_cli.settings import Settings
 
 COMMAND = [sys.executable, "-c", "from specdec_cli.__main__ import main; main()"]
 

@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from specdec_cli.config.options import Settings
 from specdec_cli.decoding.acceptance import MatchRule
-from specdec_cli.decoding.answer import Answer
 from specdec_cli.decoding.costs import CostTable
 from specdec_cli.decoding.loop import Decoder, Round
 from specdec_cli.decoding.model import COMMITTED, MAX_OPEN_ROWS, MAX_WIDTH
@@ -19,7 +19,7 @@ from specdec_cli.decoding.tree import Draft, Node
 from specdec_cli.drafting.draft_model import DraftModel
 from specdec_cli.drafting.sources import Sources
 from specdec_cli.drafting.strategies import STRATEGY_BUILDERS
-from specdec_cli.settings import Settings
+from specdec_cli.text.answer import Answer
 
 SIZE = 24
 JUNK = SIZE - 1  # What a reciting model says once it has been led off its text.

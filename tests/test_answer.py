@@ -2,8 +2,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from specdec_cli.decoding.answer import Answer, Span
-from specdec_cli.decoding.thinking import Markers, Thinking
+from specdec_cli.text.answer import Answer, Span
+from specdec_cli.text.thinking import Markers, Thinking
 from tests.tiny_vocabulary import Pieces
 
 

@@ -9,13 +9,13 @@ from dataclasses import replace
 import pytest
 import typer
 
-from specdec_cli.bench.command import generate_command
-from specdec_cli.bench.suite import Case, read_suite
 from specdec_cli.cli.app import app
 from specdec_cli.cli.jobs import read_settings
+from specdec_cli.config.options import PARSERS
+from specdec_cli.config.profiles import build_settings
 from specdec_cli.errors import UsageError
-from specdec_cli.profiles import build_settings
-from specdec_cli.settings import PARSERS
+from specdec_cli.measure.bench.command import generate_command
+from specdec_cli.measure.bench.suite import Case, read_suite
 from specdec_cli.ui import document
 from specdec_cli.ui.bench_report import bench_blocks
 from specdec_cli.ui.console import make_console

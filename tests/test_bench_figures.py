@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from specdec_cli.bench.advice import advise
-from specdec_cli.bench.estimates import geometric_mean
-from specdec_cli.bench.report import arm_figures, cost_curve
+from specdec_cli.measure.bench.advice import advise
+from specdec_cli.measure.bench.estimates import geometric_mean
+from specdec_cli.measure.bench.report import arm_figures, cost_curve
 from tests.racing import made_up_heats, made_up_run
 
 

@@ -12,11 +12,11 @@ from pathlib import Path
 import psutil
 import pytest
 
-from specdec_cli.bench.arms import Choices
-from specdec_cli.engine import Engine
+from specdec_cli.engine.engine import Engine
+from specdec_cli.engine.request import Request
 from specdec_cli.errors import SpecdecError
+from specdec_cli.measure.bench.arms import Choices
 from specdec_cli.reporting import Reporter
-from specdec_cli.request import Request
 from tests.racing import CASES, by_name, race
 from tests.running import COMMAND, settings_for
 from tests.tiny_models import DRAFT_NOISE, write_model

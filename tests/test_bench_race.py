@@ -5,15 +5,15 @@ from dataclasses import replace
 
 import pytest
 
-from specdec_cli.bench import race as race_module
-from specdec_cli.bench.arms import Choices, chosen_arms, with_baseline
-from specdec_cli.bench.race import WARM_UP
-from specdec_cli.bench.runs import EngineRunner
+from specdec_cli.config.options import Settings
 from specdec_cli.decoding.costs import CostTable
-from specdec_cli.engine import Engine
+from specdec_cli.engine.engine import Engine
 from specdec_cli.errors import SpecdecError, UsageError
 from specdec_cli.llama.loaded import LoadedModel
-from specdec_cli.settings import Settings
+from specdec_cli.measure.bench import race as race_module
+from specdec_cli.measure.bench.arms import Choices, chosen_arms, with_baseline
+from specdec_cli.measure.bench.race import WARM_UP
+from specdec_cli.measure.bench.runs import EngineRunner
 from specdec_cli.ui.bench_report import bench_blocks
 from specdec_cli.ui.document import markdown
 from tests.racing import CASES, by_name, made_up_run, race

@@ -6,11 +6,11 @@ import signal
 import numpy as np
 import pytest
 
+from specdec_cli.config.options import Settings
 from specdec_cli.decoding.model import COMMITTED
-from specdec_cli.llama import cache_by_head, graph
-from specdec_cli.llama.probe import probe
-from specdec_cli.request import Request
-from specdec_cli.settings import Settings
+from specdec_cli.engine.request import Request
+from specdec_cli.llama.cpu import cache_by_head, graph
+from specdec_cli.llama.placement.probe import probe
 from tests.tiny_zoo import engine_for, letters
 
 TEXT = list(letters(700).encode())

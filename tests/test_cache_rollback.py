@@ -7,8 +7,8 @@ import pytest
 
 from specdec_cli.decoding.model import COMMITTED
 from specdec_cli.errors import SpecdecError
-from specdec_cli.llama import caches
-from specdec_cli.llama.header import Header
+from specdec_cli.llama.cache import rollback as caches
+from specdec_cli.llama.gguf.header import Header
 from specdec_cli.llama.library import llama_cpp
 from specdec_cli.llama.model import LlamaModel
 from specdec_cli.llama.weights import Placement, Weights

@@ -4,7 +4,7 @@ import pytest
 from gguf import TokenType
 
 from specdec_cli.errors import SpecdecError
-from specdec_cli.llama.chat import ChatTemplate, Message
+from specdec_cli.text.chat_template import ChatTemplate, Message
 from tests.tiny_models import BLANK_LINE, BOS, CHATML, IM_END, IM_START, VOCABULARY_SIZE
 from tests.tiny_vocabulary import LEADING_SPACE, spelled, tiny_vocabulary
 

@@ -5,13 +5,13 @@ import json
 import pytest
 from typer.testing import CliRunner
 
-from specdec_cli.checkup import check_rollback
 from specdec_cli.cli.app import app
 from specdec_cli.errors import SpecdecError
-from specdec_cli.llama import devices
-from specdec_cli.llama.budget import WORKSPACE_BYTES
 from specdec_cli.llama.context import Context
 from specdec_cli.llama.library import llama_cpp
+from specdec_cli.llama.placement import devices
+from specdec_cli.llama.placement.budget import WORKSPACE_BYTES
+from specdec_cli.measure.check import check_rollback
 from tests.running import settings_for, specdec
 from tests.tiny_models import ARCHITECTURES, DRAFT_NOISE
 from tests.tiny_zoo import engine_for, needs_our_kernels

@@ -7,7 +7,7 @@ import jsonschema
 import psutil
 import pytest
 
-from specdec_cli.llama import grammar
+from specdec_cli.text import grammar
 from tests.commands import child, json_lines, models_fixture, next_line, run_fixture  # noqa: F401
 from tests.tiny_zoo import BOTH_KERNELS
 

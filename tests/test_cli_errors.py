@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from specdec_cli.inputs import MAX_INPUT_BYTES
+from specdec_cli.system.inputs import MAX_INPUT_BYTES
 from tests.commands import models_fixture, run_fixture  # noqa: F401
 from tests.running import specdec
 

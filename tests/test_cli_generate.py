@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from specdec_cli.settings import PARSERS
+from specdec_cli.config.options import PARSERS
 from tests.commands import models_fixture, run_fixture  # noqa: F401
 from tests.tiny_zoo import BOTH_KERNELS
 

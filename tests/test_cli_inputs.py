@@ -9,8 +9,8 @@ from pathlib import Path
 
 import pytest
 
-from specdec_cli import engine
 from specdec_cli.cli.spellings import unescape
+from specdec_cli.engine import engine
 from tests import tiny_models
 from tests.commands import child, models_fixture, run_fixture  # noqa: F401
 from tests.running import COMMAND, specdec

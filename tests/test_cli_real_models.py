@@ -5,7 +5,7 @@ import json
 import pytest
 from huggingface_hub import constants
 
-from specdec_cli.storage import cache_folder
+from specdec_cli.system.storage import cache_folder
 from tests.running import specdec
 
 # Read on import, before the fixtures move the cache folder, so that the models are fetched only once.

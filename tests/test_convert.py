@@ -13,8 +13,8 @@ import safetensors.numpy
 from numpy.typing import NDArray
 
 from specdec_cli.errors import SpecdecError, UsageError
+from specdec_cli.llama.gguf.quantize import quantize
 from specdec_cli.llama.library import llama_cpp
-from specdec_cli.llama.quantize import quantize
 from specdec_cli.models.resolve import resolve_model
 from specdec_cli.reporting import Reporter
 from tests.mock_hub import (

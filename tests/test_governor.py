@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from specdec_cli.llama.governor import FIRST_PATIENCE, MOST_PATIENCE, WINDOW, Governor, governor_for
+from specdec_cli.llama.cpu.governor import FIRST_PATIENCE, MOST_PATIENCE, WINDOW, Governor, governor_for
 from specdec_cli.llama.library import llama_cpp
 from tests.tiny_zoo import letters
 

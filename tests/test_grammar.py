@@ -7,11 +7,11 @@ import pytest
 from gguf import TokenType
 
 from specdec_cli.errors import UsageError
-from specdec_cli.llama import grammar
-from specdec_cli.llama.gbnf import gbnf_to_lark
-from specdec_cli.llama.grammar import MAX_FORCED_BYTES, GrammarTokenizer
-from specdec_cli.llama.header import Header
+from specdec_cli.llama.gguf.header import Header
 from specdec_cli.llama.weights import Placement, Weights
+from specdec_cli.text import grammar
+from specdec_cli.text.gbnf import gbnf_to_lark
+from specdec_cli.text.grammar import MAX_FORCED_BYTES, GrammarTokenizer
 from tests.tiny_models import BLANK_LINE, IM_END, IM_START, SPARE, THINK, VOCABULARY_SIZE, write_model
 
 WITH_NUL = VOCABULARY_SIZE

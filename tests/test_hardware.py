@@ -6,12 +6,12 @@ import sys
 import psutil
 import pytest
 
-from specdec_cli.engine import Engine
+from specdec_cli.engine.engine import Engine
 from specdec_cli.errors import SpecdecError
-from specdec_cli.llama import budget, devices, threads
-from specdec_cli.llama.budget import WORKSPACE_BYTES, cache_bytes, plan_offload, state_bytes
-from specdec_cli.llama.header import Header
+from specdec_cli.llama.gguf.header import Header
 from specdec_cli.llama.library import REINSTALL, llama_cpp
+from specdec_cli.llama.placement import budget, devices, threads
+from specdec_cli.llama.placement.budget import WORKSPACE_BYTES, cache_bytes, plan_offload, state_bytes
 from specdec_cli.reporting import Reporter
 from tests.running import answer, settings_for
 from tests.tiny_zoo import engine_for

@@ -7,10 +7,10 @@ from pathlib import Path
 
 import pytest
 
-from specdec_cli import inputs
 from specdec_cli.errors import UsageError
-from specdec_cli.inputs import MAX_INPUT_BYTES, read_json_lines, read_stdin, read_text_file
 from specdec_cli.reporting import Reporter
+from specdec_cli.system import inputs
+from specdec_cli.system.inputs import MAX_INPUT_BYTES, read_json_lines, read_stdin, read_text_file
 
 
 @pytest.fixture

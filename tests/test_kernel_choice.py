@@ -5,8 +5,9 @@ from pathlib import Path
 import pytest
 
 from specdec_cli.kernels.instruction_sets import ArmDotprod, Avx2
-from specdec_cli.llama import ggml, graph, hook, kernel_choice
-from specdec_cli.llama.kernel_choice import choose_kernels
+from specdec_cli.llama import ggml
+from specdec_cli.llama.cpu import graph, hook, kernel_choice
+from specdec_cli.llama.cpu.kernel_choice import choose_kernels
 from tests.commands import models_fixture, run_fixture  # noqa: F401
 from tests.running import answer, generate, settings_for
 from tests.tiny_models import DRAFT_NOISE

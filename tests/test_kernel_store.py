@@ -12,7 +12,7 @@ from specdec_cli.kernels.examples import product_trial
 from specdec_cli.kernels.formats import FORMATS
 from specdec_cli.kernels.instruction_sets import INSTRUCTION_SETS
 from specdec_cli.kernels.program import Workspace
-from specdec_cli.storage import cache_folder
+from specdec_cli.system.storage import cache_folder
 from tests.kernel_problems import TYPE_IDS, needs_an_instruction_set
 
 pytestmark = needs_an_instruction_set

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import pytest
 
-from specdec_cli import lineup
+from specdec_cli.engine import loader as lineup
 from specdec_cli.errors import SpecdecError
 from specdec_cli.llama.library import llama_cpp
 from tests.running import answer, generate, settings_for, specdec

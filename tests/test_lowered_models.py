@@ -5,7 +5,7 @@ from itertools import pairwise, product
 import numpy as np
 import pytest
 
-from specdec_cli.llama import graph
+from specdec_cli.llama.cpu import graph
 from tests.tiny_models import ARCHITECTURES
 from tests.tiny_zoo import letters, logits_in_passes
 

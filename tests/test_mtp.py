@@ -13,9 +13,9 @@ from http.client import HTTPConnection
 import numpy as np
 import pytest
 
+from specdec_cli.engine.request import Request
 from specdec_cli.errors import SpecdecError, UsageError
 from specdec_cli.llama.library import llama_cpp
-from specdec_cli.request import Request
 from tests.bare_llama import BareModel
 from tests.running import answer, generate, settings_for
 from tests.tiny_zoo import BOTH_KERNELS, SAMPLERS, engine_for, letters, make_drafting_pay

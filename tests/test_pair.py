@@ -8,13 +8,13 @@ from pathlib import Path
 import pytest
 
 from specdec_cli.cli.app import app
+from specdec_cli.config.profiles import load_profile
 from specdec_cli.decoding.costs import CostTable
 from specdec_cli.errors import UsageError
-from specdec_cli.llama.header import Header
-from specdec_cli.pairs import trials
-from specdec_cli.pairs.discovery import find_candidates
-from specdec_cli.pairs.screening import screen_all
-from specdec_cli.profiles import load_profile
+from specdec_cli.llama.gguf.header import Header
+from specdec_cli.measure.pair import trials
+from specdec_cli.measure.pair.discovery import find_candidates
+from specdec_cli.measure.pair.screening import screen_all
 from specdec_cli.reporting import Reporter
 from tests.racing import write_prompts
 from tests.running import specdec

@@ -1,8 +1,8 @@
 import pytest
 from gguf import TokenType
 
-from specdec_cli.llama.header import Header
-from specdec_cli.llama.pairing import why_not_a_draft, why_not_a_model
+from specdec_cli.llama.gguf.header import Header
+from specdec_cli.llama.gguf.pairing import why_not_a_draft, why_not_a_model
 from tests.tiny_models import ARCHITECTURES, write_model
 
 

@@ -7,11 +7,11 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
+from specdec_cli.config.options import Settings
 from specdec_cli.decoding.costs import CostTable
 from specdec_cli.decoding.tree import Distribution
 from specdec_cli.drafting.planner import Planner
-from specdec_cli.pairs.simulation import Recording, simulate
-from specdec_cli.settings import Settings
+from specdec_cli.measure.pair.simulation import Recording, simulate
 from tools.curves import CURVES, machines
 from tools.replay import speedups, spoil
 

@@ -6,12 +6,12 @@ from itertools import count
 import numpy as np
 import pytest
 
+from specdec_cli.engine.request import Request, Result
 from specdec_cli.errors import SpecdecError
-from specdec_cli.llama import caches
+from specdec_cli.llama.cache import rollback as caches
+from specdec_cli.llama.cache.prefixes import common_length
 from specdec_cli.llama.library import llama_cpp
-from specdec_cli.llama.prefixes import common_length
 from specdec_cli.reporting import CheckingReporter, Reporter
-from specdec_cli.request import Request, Result
 from tests.running import answer, settings_for
 from tests.tiny_models import ARCHITECTURES, DRAFT_NOISE
 from tests.tiny_zoo import (

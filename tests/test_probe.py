@@ -7,9 +7,10 @@ import numpy as np
 import pytest
 
 from specdec_cli.decoding.costs import CostTable
-from specdec_cli.llama import ggml, stored_costs
-from specdec_cli.llama.fingerprint import fingerprint
-from specdec_cli.llama.probe import EXPERT_KERNEL_ROWS, WIDTHS, Calibration, probe
+from specdec_cli.llama import ggml
+from specdec_cli.llama.placement import stored_costs
+from specdec_cli.llama.placement.fingerprint import fingerprint
+from specdec_cli.llama.placement.probe import EXPERT_KERNEL_ROWS, WIDTHS, Calibration, probe
 from tests.tiny_zoo import letters, logits_in_passes
 
 

@@ -4,9 +4,8 @@ from pathlib import Path
 
 import pytest
 
-from specdec_cli.errors import UsageError
-from specdec_cli.models.reference import HubReference, parse_reference
-from specdec_cli.profiles import (
+from specdec_cli.config.options import Settings
+from specdec_cli.config.profiles import (
     MAX_PROFILE_BYTES,
     BrokenProfile,
     Profile,
@@ -15,7 +14,8 @@ from specdec_cli.profiles import (
     load_profile,
     user_profile_folder,
 )
-from specdec_cli.settings import Settings
+from specdec_cli.errors import UsageError
+from specdec_cli.models.reference import HubReference, parse_reference
 
 CLEAN = """\
 description: Café

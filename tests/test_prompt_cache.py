@@ -8,10 +8,10 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from specdec_cli import prompt_cache
-from specdec_cli.llama.kernel_choice import choose_kernels
-from specdec_cli.prompt_cache import PromptCache, list_entries, prompt_folder
-from specdec_cli.storage import cache_folder
+from specdec_cli.llama.cache import prompt_files as prompt_cache
+from specdec_cli.llama.cache.prompt_files import PromptCache, list_entries, prompt_folder
+from specdec_cli.llama.cpu.kernel_choice import choose_kernels
+from specdec_cli.system.storage import cache_folder
 from tests.running import answer, settings_for
 from tests.tiny_models import ARCHITECTURES, DRAFT_NOISE
 from tests.tiny_zoo import (

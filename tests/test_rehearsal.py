@@ -4,7 +4,7 @@ import pytest
 
 from specdec_cli.errors import SpecdecError
 from specdec_cli.llama import loaded
-from specdec_cli.llama.rehearsal import rehearse
+from specdec_cli.llama.placement.rehearsal import rehearse
 from specdec_cli.llama.weights import Placement
 from tests.running import answer, settings_for
 from tests.tiny_models import write_model
@@ -12,7 +12,7 @@ from tests.tiny_zoo import engine_for, needs_our_kernels
 
 pytestmark = needs_our_kernels
 
-PREAMBLE = "import os; from specdec_cli.kernels import catalogue; from specdec_cli.llama.lowering import Lowering\n"
+PREAMBLE = "import os; from specdec_cli.kernels import catalogue; from specdec_cli.llama.cpu.lowering import Lowering\n"
 FAULTS = {
     "status -11": "Lowering.rewrite = lambda *given: os.kill(os.getpid(), 11)",
     "logits differed": "own = Lowering._product_steps; Lowering._product_steps = lambda *given: own(*given)[:1]",

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from specdec_cli.decoding.model import COMMITTED
-from specdec_cli.llama.lowering import Lowering
+from specdec_cli.llama.cpu.lowering import Lowering
 from tests.tiny_zoo import letters
 
 TEXT = list(letters(20).encode())

@@ -10,9 +10,9 @@ import numpy as np
 import pytest
 
 from specdec_cli.errors import UsageError
-from specdec_cli.llama.grammar import GrammarTokenizer, start_grammar
-from specdec_cli.schema import read_schema
-from specdec_cli.schema.formats import FORMATS
+from specdec_cli.text.grammar import GrammarTokenizer, start_grammar
+from specdec_cli.text.schema import read_schema
+from specdec_cli.text.schema.formats import FORMATS
 from tests.tiny_models import IM_END
 from tests.tiny_vocabulary import tiny_vocabulary
 

@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from specdec_cli.errors import UsageError
-from specdec_cli.schema import deadline, read_schema
+from specdec_cli.text.schema import deadline, read_schema
 
 STRING, INTEGER = {"type": "string"}, {"type": "integer"}
 

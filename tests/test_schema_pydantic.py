@@ -12,8 +12,8 @@ import pydantic
 import pytest
 from pydantic import BaseModel, Field
 
-from specdec_cli.llama.grammar import start_grammar
-from specdec_cli.schema import read_schema
+from specdec_cli.text.grammar import start_grammar
+from specdec_cli.text.schema import read_schema
 from tests.test_schema import tokenizer, walk  # noqa: F401
 
 

@@ -3,8 +3,8 @@
 import pytest
 
 from specdec_cli.errors import SpecdecError
-from specdec_cli.llama.chat import ChatTemplate, Message
 from specdec_cli.text import sandbox
+from specdec_cli.text.chat_template import ChatTemplate, Message
 from tests.tiny_vocabulary import spelled, tiny_vocabulary
 
 TURNS = [Message("user", "France?"), Message("assistant", "Paris."), Message("user", "Peru?")]

@@ -5,9 +5,9 @@ import numpy as np
 import pytest
 from gguf import TokenType
 
-from specdec_cli.decoding.answer import Answer
-from specdec_cli.decoding.thinking import MAX_GAP, Markers, Thinking, after_thinking
-from specdec_cli.llama.chat import ChatTemplate, Message
+from specdec_cli.text.answer import Answer
+from specdec_cli.text.chat_template import ChatTemplate, Message
+from specdec_cli.text.thinking import MAX_GAP, Markers, Thinking, after_thinking
 from tests.tiny_models import CHATML, END_THINK, IM_END
 from tests.tiny_vocabulary import LEADING_SPACE, NO_THINK_TOKENS, Pieces, tiny_vocabulary
 

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from specdec_cli.llama.header import Header
+from specdec_cli.llama.gguf.header import Header
 from specdec_cli.llama.library import llama_cpp
 from tests.bare_llama import BareModel
 from tests.tiny_models import (

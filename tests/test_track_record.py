@@ -8,7 +8,7 @@ import pytest
 from specdec_cli.decoding.tree import Distribution
 from specdec_cli.drafting.chances import FIRST_RECORD, Chances, Evidence
 from specdec_cli.drafting.track_record import load_record, save_record
-from specdec_cli.storage import cache_folder
+from specdec_cli.system.storage import cache_folder
 from tests.running import answer, settings_for
 from tests.tiny_models import DRAFT_NOISE
 from tests.tiny_zoo import engine_for, letters, make_drafting_pay

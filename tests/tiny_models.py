@@ -6,7 +6,7 @@ import gguf
 import numpy as np
 from gguf import TokenType
 
-from specdec_cli.llama.quantize import quantize
+from specdec_cli.llama.gguf.quantize import quantize
 from tests import tiny_weights
 
 ARCHITECTURES = ("llama", "moe", "gemma3", "mamba", "lfm2", "qwen35")

@@ -3,7 +3,7 @@
 import os
 import weakref
 
-from specdec_cli.llama.header import Header
+from specdec_cli.llama.gguf.header import Header
 from specdec_cli.llama.library import llama_cpp
 from specdec_cli.llama.vocabulary import Vocabulary
 from tests.tiny_models import write_model

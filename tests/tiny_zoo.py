@@ -9,10 +9,10 @@ import pytest
 
 from specdec_cli.decoding.costs import CostTable
 from specdec_cli.decoding.model import COMMITTED
-from specdec_cli.engine import Engine
+from specdec_cli.engine.engine import Engine
 from specdec_cli.llama import loaded
-from specdec_cli.llama.header import Header
-from specdec_cli.llama.kernel_choice import why_not_ours
+from specdec_cli.llama.cpu.kernel_choice import why_not_ours
+from specdec_cli.llama.gguf.header import Header
 from specdec_cli.llama.model import LlamaModel
 from specdec_cli.llama.weights import Placement, Weights
 from specdec_cli.reporting import Reporter

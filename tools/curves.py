@@ -1,8 +1,8 @@
 """Cost curves to replay against: milliseconds by rows, for a target and for its draft."""
 
 from specdec_cli.decoding.costs import MAX_EVIDENCE, CostTable
-from specdec_cli.llama.probe import WIDTHS
-from specdec_cli.pairs.simulation import Machine
+from specdec_cli.llama.placement.probe import WIDTHS
+from specdec_cli.measure.pair.simulation import Machine
 
 _DRAFT = {rows: 4.75 + 0.3 * rows for rows in WIDTHS}
 _LLAMA_CPP_DRAFT = {1: 8.3, 2: 9.8, 3: 12.5, 4: 14.5, 6: 19, 8: 22.5, 16: 39, 32: 70}

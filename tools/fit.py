@@ -9,7 +9,7 @@ import typer
 
 from specdec_cli.drafting.chances import PRIORS, Chances, Evidence
 from specdec_cli.drafting.lookup import Lookup
-from specdec_cli.pairs.simulation import Recording
+from specdec_cli.measure.pair.simulation import Recording
 from tools.replay import load
 
 Weights = dict[str, list[float]]

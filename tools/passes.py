@@ -8,11 +8,11 @@ from pathlib import Path
 
 import typer
 
+from specdec_cli.config.options import KERNELS
 from specdec_cli.decoding.model import COMMITTED
-from specdec_cli.llama.header import Header
+from specdec_cli.llama.gguf.header import Header
 from specdec_cli.llama.model import LlamaModel
 from specdec_cli.llama.weights import Placement, Weights
-from specdec_cli.settings import KERNELS
 
 
 def main(file: Path, widths: list[int], context: int = 150, threads: int = 2, repeats: int = 9) -> None:

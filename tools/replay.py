@@ -13,14 +13,14 @@ from statistics import geometric_mean
 import numpy as np
 import typer
 
-from specdec_cli.bench.suite import BUILT_IN, read_suite
+from specdec_cli.config.options import Settings
 from specdec_cli.decoding.costs import CostTable
 from specdec_cli.decoding.tree import Distribution
-from specdec_cli.llama.header import Header
-from specdec_cli.pairs.simulation import Recording, simulate
-from specdec_cli.pairs.trials import listen_to_draft, write_answers
+from specdec_cli.llama.gguf.header import Header
+from specdec_cli.measure.bench.suite import BUILT_IN, read_suite
+from specdec_cli.measure.pair.simulation import Recording, simulate
+from specdec_cli.measure.pair.trials import listen_to_draft, write_answers
 from specdec_cli.reporting import Reporter
-from specdec_cli.settings import Settings
 from tools.curves import CURVES, machines
 
 app = typer.Typer(help=__doc__, add_completion=False, pretty_exceptions_enable=False)

@@ -11,9 +11,9 @@ import typer
 
 from specdec_cli.cli import options
 from specdec_cli.cli.jobs import GrammarFile, Schema, print_json, read_grammar, read_settings
+from specdec_cli.config.options import OTHER_NAMES, PARSERS, Settings, parse_values
 from specdec_cli.errors import SpecdecError, UsageError
-from specdec_cli.inputs import clean_text, read_json_lines
-from specdec_cli.settings import OTHER_NAMES, PARSERS, Settings, parse_values
+from specdec_cli.system.inputs import clean_text, read_json_lines
 from specdec_cli.ui.console import is_terminal
 
 LINE_SETTINGS = ("system", "reasoning", "max_tokens", "stop", *(flag.key for flag in options.SAMPLING))
@@ -33,7 +33,7 @@ def batch(
     quiet: options.Quiet = False,
 ) -> None:
     """Answer many prompts with one load: JSON Lines in, JSON Lines out."""
-    from specdec_cli.request import Request, Result
+    from specdec_cli.engine.request import Request, Result
     from specdec_cli.ui.progress import TerminalReporter
 
     reporter = TerminalReporter(quiet)
@@ -45,7 +45,7 @@ def batch(
     if (file is None and is_terminal(sys.stdin)) or (first := next(lines, None)) is None:
         raise UsageError('There are no prompts. Give a file, or pipe in lines such as {"prompt": "Hello"}.')
 
-    from specdec_cli.engine import Engine
+    from specdec_cli.engine.engine import Engine
 
     total = failed = first_failed = 0
     with Engine([settings], reporter, reuse="prompts") as engine:

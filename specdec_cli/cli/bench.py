@@ -13,8 +13,8 @@ import typer
 
 from specdec_cli.cli import options
 from specdec_cli.cli.jobs import print_json, read_settings
+from specdec_cli.config.options import flag_name, parse_values
 from specdec_cli.errors import UsageError
-from specdec_cli.settings import flag_name, parse_values
 
 _VARIED = ("model_draft", "strategy", "draft_max", "accept")
 _MAX_SECONDS = 7 * 24 * 3600
@@ -49,9 +49,9 @@ def bench(
     quiet: options.Quiet = False,
 ) -> None:
     """Measure what speculation buys on this machine."""
-    from specdec_cli.bench.arms import Choices, chosen_arms
-    from specdec_cli.bench.command import generate_command
-    from specdec_cli.bench.suite import BUILT_IN, read_suite
+    from specdec_cli.measure.bench.arms import Choices, chosen_arms
+    from specdec_cli.measure.bench.command import generate_command
+    from specdec_cli.measure.bench.suite import BUILT_IN, read_suite
     from specdec_cli.ui.console import reader_may_leave
     from specdec_cli.ui.progress import TerminalReporter
 
@@ -74,12 +74,12 @@ def bench(
     command_for = partial(generate_command, profile=profile, names_model=names_model)
     server = _find_server(llama_server, server_args or [])
 
-    from specdec_cli.bench.race import Plan, Race
-    from specdec_cli.bench.report import make_report
-    from specdec_cli.engine import Engine
-    from specdec_cli.lineup import read_target_header
-    from specdec_cli.llama.heads import why_no_head
-    from specdec_cli.llama.threads import default_threads
+    from specdec_cli.engine.engine import Engine
+    from specdec_cli.engine.loader import read_target_header
+    from specdec_cli.llama.gguf.heads import why_no_head
+    from specdec_cli.llama.placement.threads import default_threads
+    from specdec_cli.measure.bench.race import Plan, Race
+    from specdec_cli.measure.bench.report import make_report
     from specdec_cli.ui import document
     from specdec_cli.ui.bench_report import bench_blocks
 

@@ -14,7 +14,7 @@ app = typer.Typer(help="List or delete what --cache has stored.", no_args_is_hel
 @app.command("list")
 def list_prompts(as_json: options.Json = False) -> None:
     """Show each stored state, most recently used first."""
-    from specdec_cli.prompt_cache import list_entries, prompt_folder
+    from specdec_cli.llama.cache.prompt_files import list_entries, prompt_folder
 
     entries = list_entries()
     if as_json:
@@ -42,7 +42,7 @@ def list_prompts(as_json: options.Json = False) -> None:
 @app.command()
 def clear() -> None:
     """Delete them all. Models and measured costs stay."""
-    from specdec_cli import prompt_cache
+    from specdec_cli.llama.cache import prompt_files as prompt_cache
 
     entries = prompt_cache.clear()
     print(f"Deleted {len(entries)}, {sum(entry.size for entry in entries) / 1e6:,.1f} MB.")

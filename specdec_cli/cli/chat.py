@@ -7,15 +7,15 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
-from specdec_cli import interrupts
 from specdec_cli.cli import options
 from specdec_cli.cli.jobs import read_settings
 from specdec_cli.errors import SpecdecError, UsageError
 from specdec_cli.reporting import CheckingReporter
+from specdec_cli.system import interrupts
 
 if TYPE_CHECKING:
-    from specdec_cli.engine import Engine
-    from specdec_cli.request import Request, Result
+    from specdec_cli.engine.engine import Engine
+    from specdec_cli.engine.request import Request, Result
     from specdec_cli.ui.progress import TerminalReporter
 
 COMMANDS = ("/clear", "/help", "/exit", "/quit")
@@ -30,9 +30,9 @@ def chat(flags: dict[str, Any], quiet: options.Quiet = False, colour: options.Co
     if not (sys.stdin and sys.stdin.isatty() and sys.stdout.isatty()):
         raise UsageError("chat needs a terminal. In a pipe, use `specdec generate` or `specdec batch`.")
 
-    from specdec_cli.engine import Engine
-    from specdec_cli.prompting import PromptTooLong
-    from specdec_cli.request import Request
+    from specdec_cli.engine.engine import Engine
+    from specdec_cli.engine.prompting import PromptTooLong
+    from specdec_cli.engine.request import Request
     from specdec_cli.ui.console import print_error
     from specdec_cli.ui.line_editor import read_messages
     from specdec_cli.ui.progress import TerminalReporter
@@ -82,7 +82,7 @@ def chat(flags: dict[str, Any], quiet: options.Quiet = False, colour: options.Co
 
 
 def _answer(engine: "Engine", request: "Request", reporter: "TerminalReporter", colour: bool) -> "Result":
-    from specdec_cli.request import Result
+    from specdec_cli.engine.request import Result
     from specdec_cli.ui.stream import AnswerStream
 
     result = Result()

@@ -11,10 +11,10 @@ from specdec_cli.errors import SpecdecError
 @options.with_flags(*options.MODELS, *options.MACHINE, without=["model_stage"])
 def check(flags: dict[str, Any], as_json: options.Json = False, quiet: options.Quiet = False) -> None:
     """Check rollback, same text, the kernels and the cost curve on this device and model."""
-    from specdec_cli.bench.report import cost_curve
-    from specdec_cli.checkup import check_kernels, check_rollback, check_same_text
-    from specdec_cli.engine import Engine, target_role
-    from specdec_cli.kernel_comparison import compare_kernels
+    from specdec_cli.engine.engine import Engine, target_role
+    from specdec_cli.measure.bench.report import cost_curve
+    from specdec_cli.measure.check import check_kernels, check_rollback, check_same_text
+    from specdec_cli.measure.kernel_comparison import compare_kernels
     from specdec_cli.ui import document
     from specdec_cli.ui.bench_report import cost_chart
     from specdec_cli.ui.console import reader_may_leave

@@ -9,7 +9,7 @@ from specdec_cli.cli import options
 from specdec_cli.cli.jobs import GrammarFile, Schema, print_json, read_grammar, read_settings
 from specdec_cli.cli.prompt_input import read_prompt
 from specdec_cli.errors import SpecdecError
-from specdec_cli.inputs import read_text_file
+from specdec_cli.system.inputs import read_text_file
 
 
 @options.with_flags(
@@ -46,7 +46,7 @@ def generate(
     git diff | specdec generate "Write a commit message."
     specdec generate -m target.gguf -md draft.gguf -f prompt.txt
     """
-    from specdec_cli.request import Request, Result
+    from specdec_cli.engine.request import Request, Result
     from specdec_cli.ui.progress import TerminalReporter
     from specdec_cli.ui.stream import AnswerStream
     from specdec_cli.ui.summary import print_summary
@@ -59,7 +59,7 @@ def generate(
     prompt = read_prompt(argument, prompts or [], files or [], settings.raw, reporter)
     request = Request(settings, [prompt], prediction, grammar)
 
-    from specdec_cli.engine import Engine
+    from specdec_cli.engine.engine import Engine
 
     result = Result()
     with Engine([settings], reporter) as engine:

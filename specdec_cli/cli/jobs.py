@@ -7,13 +7,13 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from specdec_cli.config.options import Settings
 from specdec_cli.errors import UsageError
-from specdec_cli.inputs import read_text_file
 from specdec_cli.reporting import Reporter
-from specdec_cli.settings import Settings
+from specdec_cli.system.inputs import read_text_file
 
 if TYPE_CHECKING:
-    from specdec_cli.request import Grammar
+    from specdec_cli.engine.request import Grammar
 
 Schema = Annotated[Path | None, typer.Option(metavar="FILE", help="A JSON Schema that the answer must satisfy.")]
 GrammarFile = Annotated[Path | None, typer.Option(metavar="FILE", help="A GBNF grammar that the answer must follow.")]
@@ -21,19 +21,19 @@ GrammarFile = Annotated[Path | None, typer.Option(metavar="FILE", help="A GBNF g
 
 def read_settings(flags: dict[str, Any], grammar: "Grammar | None" = None) -> Settings:
     """A grammar sets aside a profile's stop strings, which would cut the document short."""
-    from specdec_cli.profiles import build_settings
+    from specdec_cli.config.profiles import build_settings
 
     values = {key: value for key, value in flags.items() if key != "profile" and value not in (None, [])}
     return build_settings(({"stop": ()} if grammar else {}) | values, flags.get("profile"))
 
 
 def read_grammar(schema: Path | None, grammar_file: Path | None, reporter: Reporter) -> "Grammar | None":
-    from specdec_cli.request import Gbnf
+    from specdec_cli.engine.request import Gbnf
 
     if schema and grammar_file:
         raise UsageError("Pass --schema or --grammar-file, not both.")
     if schema:
-        from specdec_cli.schema import read_schema
+        from specdec_cli.text.schema import read_schema
 
         grammar = read_schema(read_text_file(schema, "schema"), str(schema))
         for notice in grammar.notices:

@@ -9,7 +9,7 @@ import typer
 from typer.core import TyperCommand
 
 from specdec_cli.cli.spellings import respell, unescape
-from specdec_cli.settings import ACCEPT_RULES, STRATEGIES, flag_name
+from specdec_cli.config.options import ACCEPT_RULES, STRATEGIES, flag_name
 
 Command = Callable[..., None]
 

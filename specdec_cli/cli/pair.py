@@ -26,14 +26,14 @@ def pair(
     quiet: options.Quiet = False,
 ) -> None:
     """Choose a draft model for a target."""
-    from specdec_cli.bench.suite import BUILT_IN, read_suite
-    from specdec_cli.lineup import read_target_header
-    from specdec_cli.llama.heads import why_no_head
-    from specdec_cli.llama.threads import default_threads
-    from specdec_cli.pairs.discovery import find_candidates
-    from specdec_cli.pairs.screening import Candidate, screen_all
-    from specdec_cli.pairs.trials import judge
-    from specdec_cli.profiles import new_profile_path, save_profile
+    from specdec_cli.config.profiles import new_profile_path, save_profile
+    from specdec_cli.engine.loader import read_target_header
+    from specdec_cli.llama.gguf.heads import why_no_head
+    from specdec_cli.llama.placement.threads import default_threads
+    from specdec_cli.measure.bench.suite import BUILT_IN, read_suite
+    from specdec_cli.measure.pair.discovery import find_candidates
+    from specdec_cli.measure.pair.screening import Candidate, screen_all
+    from specdec_cli.measure.pair.trials import judge
     from specdec_cli.ui import document
     from specdec_cli.ui.console import reader_may_leave
     from specdec_cli.ui.pair_report import pair_blocks

@@ -7,7 +7,7 @@ from specdec_cli.ui.console import printable
 
 def profiles(as_json: options.Json = False) -> None:
     """List the built-in profiles and your own."""
-    from specdec_cli.profiles import BrokenProfile, list_profiles, user_profile_folder
+    from specdec_cli.config.profiles import BrokenProfile, list_profiles, user_profile_folder
 
     records = [
         {"name": profile.name, "path": str(profile.path), "error": profile.error}

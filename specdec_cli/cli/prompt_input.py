@@ -6,8 +6,8 @@ from pathlib import Path
 
 from specdec_cli.cli.jobs import checked_prompt
 from specdec_cli.errors import UsageError
-from specdec_cli.inputs import MAX_INPUT_BYTES, clean_text, is_stdin_redirected, read_stdin, read_text_file
 from specdec_cli.reporting import Reporter
+from specdec_cli.system.inputs import MAX_INPUT_BYTES, clean_text, is_stdin_redirected, read_stdin, read_text_file
 
 STDIN = "-"
 

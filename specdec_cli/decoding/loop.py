@@ -6,11 +6,11 @@ from dataclasses import dataclass
 from typing import Protocol
 
 from specdec_cli.decoding.acceptance import MatchRule, Verdict
-from specdec_cli.decoding.answer import Answer, FinishReason, Span
 from specdec_cli.decoding.model import COMMITTED, MAX_WIDTH, Logits
 from specdec_cli.decoding.stats import Stats
 from specdec_cli.decoding.timed_model import TimedModel
 from specdec_cli.decoding.tree import Draft, History, Node, Path, Room
+from specdec_cli.text.answer import Answer, FinishReason, Span
 
 MAX_PENDING = 4  # A cache that gives tokens back would otherwise be fed ever more of them again.
 

@@ -3,13 +3,13 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
+from specdec_cli.config.options import TREES, Settings
 from specdec_cli.decoding.loop import Strategy
 from specdec_cli.decoding.timed_model import TimedModel
 from specdec_cli.decoding.tree import Draft, Node, Path, Room, by_worth
 from specdec_cli.drafting.draft_model import DraftModel
 from specdec_cli.drafting.planner import Planner
 from specdec_cli.drafting.sources import Sources
-from specdec_cli.settings import TREES, Settings
 
 FIXED_LENGTH = 3
 THRESHOLD_STEP = 0.05

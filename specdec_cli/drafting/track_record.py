@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from specdec_cli.storage import atomic_path, cache_folder
+from specdec_cli.system.storage import atomic_path, cache_folder
 
 MOST_SIZE = 20.0  # Of any figure. All are log-odds, or factors on them.
 

@@ -12,7 +12,7 @@ from specdec_cli.kernels.compiler import Symbols
 from specdec_cli.kernels.formats import FORMATS, FloatFormat
 from specdec_cli.kernels.instruction_sets import InstructionSet
 from specdec_cli.kernels.program import Workspace
-from specdec_cli.storage import cache_folder, read_checked, write_checked
+from specdec_cli.system.storage import cache_folder, read_checked, write_checked
 
 if TYPE_CHECKING:
     from specdec_cli.kernels.examples import Example

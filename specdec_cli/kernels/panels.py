@@ -10,14 +10,7 @@ from itertools import product
 
 from specdec_cli.kernels.formats import Format
 from specdec_cli.kernels.instruction_sets import InstructionSet
-from specdec_cli.kernels.language import (
-    F32,
-    Value,
-    Variable,
-    loop,
-    vector,
-    when,
-)
+from specdec_cli.kernels.language import F32, Value, Variable, loop, vector, when
 from specdec_cli.kernels.rows import Block
 
 TILE_VECTORS = 2  # Each broadcast of an input serves this many.

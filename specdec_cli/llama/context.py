@@ -12,13 +12,14 @@ from numpy.typing import NDArray
 
 from specdec_cli.decoding.model import Logits
 from specdec_cli.errors import SpecdecError
-from specdec_cli.llama import graph, hook, long_rope
-from specdec_cli.llama.cache_by_head import CacheByHead
+from specdec_cli.llama.cpu import graph, hook
+from specdec_cli.llama.cpu.cache_by_head import CacheByHead
+from specdec_cli.llama.cpu.governor import governor_for
+from specdec_cli.llama.cpu.kernel_choice import host_catalogue
+from specdec_cli.llama.cpu.lowering import Lowering
 from specdec_cli.llama.ggml import TYPE_IDS
-from specdec_cli.llama.governor import governor_for
-from specdec_cli.llama.kernel_choice import host_catalogue
+from specdec_cli.llama.gguf import long_rope
 from specdec_cli.llama.library import llama_cpp, take_errors
-from specdec_cli.llama.lowering import Lowering
 from specdec_cli.llama.weights import Weights
 
 State = NDArray[np.uint8]

@@ -3,13 +3,13 @@
 from collections.abc import Callable
 from dataclasses import replace
 
-from specdec_cli.llama import stored_costs
-from specdec_cli.llama.fingerprint import fingerprint
-from specdec_cli.llama.header import Header
+from specdec_cli.drafting.mtp_head import MtpHead
+from specdec_cli.llama.gguf.header import Header
 from specdec_cli.llama.model import LlamaModel
-from specdec_cli.llama.mtp import MtpHead
-from specdec_cli.llama.probe import PROBE_WORK, Calibration, probe, probe_head
-from specdec_cli.llama.rehearsal import rehearse
+from specdec_cli.llama.placement import stored_costs
+from specdec_cli.llama.placement.fingerprint import fingerprint
+from specdec_cli.llama.placement.probe import PROBE_WORK, Calibration, probe, probe_head
+from specdec_cli.llama.placement.rehearsal import rehearse
 from specdec_cli.llama.weights import Placement, Weights
 from specdec_cli.reporting import Reporter
 

@@ -8,14 +8,14 @@ import numpy as np
 
 from specdec_cli.decoding.model import MAX_OPEN_ROWS, MAX_WIDTH, Logits
 from specdec_cli.errors import SpecdecError
-from specdec_cli.llama.caches import LANES, MAX_PARKED_CELLS, AttentionCache, Cache, RecurrentCache
+from specdec_cli.llama.cache.rollback import LANES, MAX_PARKED_CELLS, AttentionCache, Cache, RecurrentCache
 from specdec_cli.llama.context import Context, ContextShape, Hidden, State
-from specdec_cli.llama.heads import MTP_ARCHITECTURES
+from specdec_cli.llama.gguf.heads import MTP_ARCHITECTURES
 from specdec_cli.llama.weights import Weights
 from specdec_cli.reporting import Advance
 
 if TYPE_CHECKING:
-    from specdec_cli.llama.prefixes import Prefixes
+    from specdec_cli.llama.cache.prefixes import Prefixes
 
 # On llama.cpp's CPU kernels, a dense model gives the same logits for any split of a prompt into multiples of this.
 PROMPT_BLOCK = 64

@@ -7,7 +7,7 @@ from functools import cached_property
 
 from specdec_cli.errors import SpecdecError
 from specdec_cli.llama.chunks import tokenize_in_chunks
-from specdec_cli.llama.header import Header
+from specdec_cli.llama.gguf.header import Header
 from specdec_cli.llama.library import llama_cpp
 
 _CONTROL = llama_cpp.LLAMA_TOKEN_ATTR_CONTROL | llama_cpp.LLAMA_TOKEN_ATTR_UNKNOWN

@@ -6,10 +6,12 @@ import time
 from dataclasses import dataclass
 
 from specdec_cli.errors import SpecdecError
-from specdec_cli.llama import devices, huge_pages, long_rope
-from specdec_cli.llama.header import Header
-from specdec_cli.llama.kernel_choice import Kernels
+from specdec_cli.llama.cpu import huge_pages
+from specdec_cli.llama.cpu.kernel_choice import Kernels
+from specdec_cli.llama.gguf import long_rope
+from specdec_cli.llama.gguf.header import Header
 from specdec_cli.llama.library import llama_cpp, take_errors
+from specdec_cli.llama.placement import devices
 from specdec_cli.llama.vocabulary import Vocabulary
 
 ALL_LAYERS = -1

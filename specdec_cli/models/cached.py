@@ -11,7 +11,7 @@ from huggingface_hub import constants
 from specdec_cli.errors import UsageError
 from specdec_cli.models.reference import HubReference
 from specdec_cli.models.selection import choose_model, matching_models, models_among
-from specdec_cli.storage import atomic_path, cache_folder
+from specdec_cli.system.storage import atomic_path, cache_folder
 
 CONVERTED_QUANTS = ("Q8_0", "F16", "Q4_K_M", "Q4_0")  # The first is the default.
 

@@ -8,7 +8,7 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from specdec_cli.errors import SpecdecError, UsageError
-from specdec_cli.llama.quantize import quantize
+from specdec_cli.llama.gguf.quantize import quantize
 from specdec_cli.models import cached, hub
 from specdec_cli.models.cached import CONVERTED_QUANTS, Listing
 from specdec_cli.models.checkpoint import OPTIONAL_FILES, REQUIRED_FILES, Checkpoint, Unconvertible, read_checkpoint
@@ -16,7 +16,7 @@ from specdec_cli.models.convert import weight_count, write_gguf
 from specdec_cli.models.reference import HubReference
 from specdec_cli.models.selection import choose_model, models_among
 from specdec_cli.reporting import Reporter
-from specdec_cli.storage import atomic_path, cache_folder, drop_cached_pages
+from specdec_cli.system.storage import atomic_path, cache_folder, drop_cached_pages
 
 _WEIGHT_FILE = re.compile(r"model(?:-\d+-of-\d+)?\.safetensors")
 # The types that llama.cpp's quantiser makes from F16. The sizes are rough, and only scale the progress bar.

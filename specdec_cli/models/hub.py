@@ -15,7 +15,7 @@ from huggingface_hub.utils.tqdm import tqdm
 from specdec_cli.errors import SpecdecError
 from specdec_cli.models.cached import Listing, hub_cache, hub_folder
 from specdec_cli.reporting import Advance, Reporter
-from specdec_cli.storage import atomic_path
+from specdec_cli.system.storage import atomic_path
 
 _LISTING_TIMEOUT_SECONDS = 10
 _MOVE_CACHE = "or point HF_HUB_CACHE at another folder"

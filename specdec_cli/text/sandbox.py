@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
-from specdec_cli.processes import python_command
+from specdec_cli.system.processes import python_command
 
 MAX_SECONDS = 4
 MAX_MEGABYTES = 400

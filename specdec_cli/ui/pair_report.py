@@ -4,7 +4,7 @@ import shlex
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
-from specdec_cli.pairs.screening import Candidate
+from specdec_cli.measure.pair.screening import Candidate
 from specdec_cli.ui.document import Block, Command, Line, Table
 from specdec_cli.ui.summary import figure
 

@@ -8,7 +8,7 @@ from specdec_cli.decoding.stats import Stats
 from specdec_cli.ui.console import is_terminal, print_note, printable, terminal_width
 
 if TYPE_CHECKING:
-    from specdec_cli.decoding.answer import FinishReason
+    from specdec_cli.text.answer import FinishReason
 
 _NOTABLE_ROLLBACK_SHARE = 0.01
 _LEAST_SHOWN_SECONDS = 0.005

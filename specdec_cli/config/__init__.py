@@ -1,0 +1,1 @@
+"""Options, their allowed values, and profiles."""

@@ -1,0 +1,168 @@
+"""Finds, checks, places and loads the models that some settings call for."""
+
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from typing import Literal
+
+from specdec_cli.config.options import USE_NO_DRAFT, Settings
+from specdec_cli.drafting.draft_model import GUESS_ROOM
+from specdec_cli.drafting.mtp_head import MtpHead
+from specdec_cli.errors import SpecdecError, UsageError
+from specdec_cli.llama.cache.prefixes import Prefixes
+from specdec_cli.llama.cache.prompt_files import PromptCache
+from specdec_cli.llama.cpu.kernel_choice import choose_kernels
+from specdec_cli.llama.gguf import heads, long_rope
+from specdec_cli.llama.gguf.header import Header
+from specdec_cli.llama.gguf.pairing import why_not_a_draft, why_not_a_model
+from specdec_cli.llama.loaded import LoadedModel, load_weights
+from specdec_cli.llama.model import LlamaModel
+from specdec_cli.llama.placement import threads
+from specdec_cli.llama.placement.budget import plan_offload
+from specdec_cli.llama.weights import Placement, Weights
+from specdec_cli.models.resolve import resolve_model
+from specdec_cli.reporting import Reporter
+
+# What one run leaves in memory for the next: nothing, the prompt's beginning, or the answer as well.
+Reuse = Literal["nothing", "prompts", "conversation"]
+Slot = tuple[Literal["draft", "stage"], str]  # One file may serve in both, with a cache in each.
+BUILT_IN_HEAD: Slot = ("draft", "")
+DEFAULT_CONTEXT = 4096  # For a file that does not say what it was trained for.
+
+
+def read_target_header(reference: str, reporter: Reporter, thread_count: int) -> Header:
+    header = Header(resolve_model(reference, reporter, thread_count))
+    if heads.is_head_only(header):
+        raise SpecdecError(f"{header.path} is an MTP head, not a whole model. Pass its model to -m, and it to -md.")
+    if reason := why_not_a_model(header):
+        raise SpecdecError(f"{header.path} cannot generate text: {reason}. Pass a language model to -m.")
+    return header
+
+
+def why_unfit_to_draft(target: Header, draft: Header) -> str | None:
+    if heads.is_head_only(draft):
+        return heads.why_not_the_head_of(target, draft) or why_not_a_draft(target, draft)
+    return why_not_a_model(draft) or why_not_a_draft(target, draft)
+
+
+def place(
+    header: Header, settings: Settings, thread_count: int, gpu_layers: int, notice: Callable[[str], None]
+) -> Placement:
+    kernels = choose_kernels(settings.kernels, gpu_layers, notice)
+    factors = long_rope.choose_factors(header, settings.ctx_size)
+    return Placement(thread_count, gpu_layers, settings.cache_type_k, settings.cache_type_v, kernels, factors)
+
+
+class Lineup:
+    """One target, and the drafts of every variant. The first variant's settings decide how they all load."""
+
+    def __init__(
+        self, variants: Sequence[Settings], reuse: Reuse, reporter: Reporter, notice: Callable[[str], None]
+    ) -> None:
+        self._settings = settings = variants[0]
+        self._reuse, self._reporter, self._notice = reuse, reporter, notice
+        self.threads = self._thread_count()
+        assert settings.model
+        self._header = read_target_header(settings.model, reporter, self.threads)
+        self._headers: dict[str, Header] = {}
+        slots = {slot: None for variant in variants for slot in self._slots(variant) if slot}
+        cache_types = settings.cache_type_k, settings.cache_type_v
+        drafts = [self._headers[slot[1]] for slot in slots if slot != BUILT_IN_HEAD]
+        asked = settings.gpu_layers, settings.gpu_layers_draft
+        offload = plan_offload(self._header, drafts, asked, settings.ctx_size, cache_types, reporter.notice)
+
+        self._drafts: dict[Slot, LoadedModel] = {}
+        with ExitStack() as self._loaded:
+            weights = self._load(self._header, offload.target, load_mtp=BUILT_IN_HEAD in slots)
+            self.context_limit = settings.ctx_size or weights.trained_context or DEFAULT_CONTEXT
+            self.target_model = LlamaModel(weights, self.context_limit, is_target=True)
+            self.target = self._adopt(self.target_model)
+            for slot in slots:
+                if slot == BUILT_IN_HEAD:
+                    self._drafts[slot] = self._adopt(MtpHead(weights, self.context_limit + GUESS_ROOM))
+                elif offload.drafts is not None:
+                    self._drafts[slot] = self._load_draft(self._headers[slot[1]], offload.drafts)
+            self._loaded = self._loaded.pop_all()
+
+    def drafts_for(self, settings: Settings) -> tuple[LoadedModel | None, LoadedModel | None]:
+        """The draft model, and the draft's own draft."""
+        if not self.can_run(settings):
+            raise SpecdecError(f"--strategy {settings.method} needs the draft, which was left out. Pass -ngld 0.")
+        draft, stage = (self._drafts.get(slot) if slot else None for slot in self._slots(settings))
+        return draft, stage
+
+    def can_run(self, settings: Settings) -> bool:
+        return settings.method in ("auto", *USE_NO_DRAFT) or self._slots(settings)[0] in self._drafts
+
+    def limit_reuse(self, tokens: int) -> None:
+        for loaded in (self.target, *self._drafts.values()):
+            if isinstance(loaded.model, LlamaModel) and loaded.model.prefixes:
+                loaded.model.prefixes.limit = tokens
+
+    def close(self) -> None:
+        self._loaded.close()
+
+    def _thread_count(self) -> int:
+        asked, usable = self._settings.threads, threads.usable_cpus()
+        if asked and asked > usable:
+            self._notice(f"-t {asked} was lowered to {usable}, the number of CPUs that this process may use.")
+        return min(asked, usable) if asked else threads.default_threads()
+
+    def _slots(self, settings: Settings) -> tuple[Slot | None, Slot | None]:
+        method = settings.method
+        if method in USE_NO_DRAFT or settings.no_draft:
+            return None, None
+        if settings.model_draft:
+            is_head = heads.is_head_only(self._draft_header(settings.model_draft))
+            if method == "staged" and settings.model_stage:
+                if heads.is_head_only(self._draft_header(settings.model_stage)):
+                    raise UsageError("An MTP head can draft only for its own model. Pass it to -md, not --model-stage.")
+                return ("draft", settings.model_draft), ("stage", settings.model_stage)
+            if is_head or method != "mtp":
+                return ("draft", settings.model_draft), None
+        reason = heads.why_no_head(self._header)
+        if reason and method == "mtp":
+            raise UsageError(
+                f"--strategy mtp cannot run on {self._header.path}: {reason}. "
+                "Pass the head's own file to -md, or use --strategy auto."
+            )
+        if reason and self._header.count("nextn_predict_layers"):
+            self._notice(f"The target drafts by lookup alone: {reason}. Pass a head or a draft to -md.")
+        return None if reason else BUILT_IN_HEAD, None
+
+    def _draft_header(self, reference: str) -> Header:
+        if reference not in self._headers:
+            header = Header(resolve_model(reference, self._reporter, self.threads))
+            if reason := why_unfit_to_draft(self._header, header):
+                raise SpecdecError(
+                    f"{header.path} cannot draft for {self._header.path.name}: {reason}. "
+                    "Use a smaller model of the same family; `specdec pair` finds one."
+                )
+            self._headers[reference] = header
+        return self._headers[reference]
+
+    def _load_draft(self, header: Header, gpu_layers: int) -> LoadedModel:
+        is_head = heads.is_head_only(header)
+        weights = self._load(header, gpu_layers, load_mtp=is_head)
+        if is_head:
+            return self._adopt(MtpHead(weights, self.context_limit + GUESS_ROOM))
+        too_small = 0 < weights.trained_context < self.context_limit
+        limit = weights.trained_context if too_small else self.context_limit + GUESS_ROOM
+        return self._adopt(LlamaModel(weights, limit, is_target=False))
+
+    def _load(self, header: Header, gpu_layers: int, load_mtp: bool) -> Weights:
+        placement = place(header, self._settings, self.threads, gpu_layers, self._notice)
+        with self._reporter.task(f"Loading {header.path.name}", 1):
+            weights = load_weights(header, placement, load_mtp, self._notice)
+        self._loaded.callback(weights.close)
+        return weights
+
+    def _adopt(self, model: LlamaModel | MtpHead) -> LoadedModel:
+        loaded, disk = LoadedModel(model, self._reporter), None
+        self._loaded.callback(loaded.close)
+        if self._settings.cache:
+            max_bytes = int(self._settings.cache_size * 1e9)
+            is_draft = model is not self.target_model
+            disk = PromptCache(model.weights.header.path, loaded.fingerprint, max_bytes, self._notice, is_draft)
+        if isinstance(model, LlamaModel) and (disk or self._reuse != "nothing"):
+            model.prefixes = Prefixes(model, disk, conversation=self._reuse == "conversation")
+        return loaded

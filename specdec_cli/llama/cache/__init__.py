@@ -1,0 +1,1 @@
+"""Rolling a cache back, and reusing what it holds."""

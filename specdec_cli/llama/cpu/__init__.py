@@ -1,0 +1,1 @@
+"""The hook that puts our kernels into ggml's graphs."""

@@ -1,0 +1,1 @@
+"""What a GGUF's header says, and writing a quantised copy."""

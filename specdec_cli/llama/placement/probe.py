@@ -1,0 +1,153 @@
+"""Finds the widths at which a model gives the same logits bit for bit, and what a pass of each costs."""
+
+import platform
+import statistics
+import time
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import cycle, islice
+
+import numpy as np
+
+from specdec_cli.decoding.costs import CostTable
+from specdec_cli.decoding.model import COMMITTED, MAX_WIDTH, Logits
+from specdec_cli.drafting.mtp_head import MtpHead
+from specdec_cli.llama.cpu import graph
+from specdec_cli.llama.model import LlamaModel
+from specdec_cli.llama.vocabulary import Vocabulary
+from specdec_cli.reporting import Advance
+
+WIDTHS = (1, 2, 3, 4, 5, 6, 8, 12, 16, 32)
+GPU_PREFIX = 254  # Attention on a GPU changes with the cache's length, in steps of 256 cells: passes must cross one.
+EXPERT_KERNEL_ROWS = 8  # ggml changes kernel when this many rows reach one expert, which a probe's text may never do.
+ONE_ROW_SAMPLES = 5
+ROUNDING_SHARE = 0.25  # Of the logits' spread. Rounding moves them less.
+PROBE_WORK = 55  # About what a probe reports to its progress bar in all.
+
+# Ordinary words wake the experts of a mixture as real text does, and one repeated token would not.
+_TEXT = (
+    "the harbour froze in march so we counted 47 boats then wrote def total(items): return sum(items) and asked why "
+    "prices rose by 3.5 percent while her doctor played violin near an old volcano in peru"
+)
+
+
+@dataclass
+class Calibration:
+    """How one model runs on one machine."""
+
+    costs: CostTable  # Its widths are the ones to use.
+    bit_exact: bool
+    by_head: bool = False
+    covered: bool = False  # Our programs run the whole pass, so a row's logits depend on nothing but its own text.
+
+
+def sample_tokens(vocabulary: Vocabulary, count: int) -> list[int]:
+    return list(islice(cycle(vocabulary.tokenize(_TEXT)), count))
+
+
+def relative_difference(logits: Logits, others: Logits) -> float:
+    """As a share of the logits' spread, in the median row: in a few rows, rounding may wake another expert."""
+    return float(np.median((logits - others).std(axis=-1) / others.std(axis=-1).clip(1e-30)))
+
+
+def agree_up_to_rounding(logits: Logits, others: Logits) -> bool:
+    return relative_difference(logits, others) < ROUNDING_SHARE
+
+
+def probe(model: LlamaModel, exact: bool, advance: Advance) -> Calibration:
+    """Which widths agree never depends on timing, and so neither does the text."""
+    run = _Probe(model, advance)
+    if exact:
+        for narrowest in _narrowest_widths(model):
+            if len(group := run.group_from(narrowest)) > 1:
+                return run.result(group, bit_exact=True)
+    return run.result(run.every_width(), bit_exact=False)
+
+
+def _narrowest_widths(model: LlamaModel) -> list[int]:
+    """Those to try. With 2, a lone row is padded."""
+    header = model.weights.header
+    multiplies_floats = header.has_float_weights or header.count("expert_count")  # The router of experts is F32.
+    if not multiplies_floats or not model.context.leaves_to_ggml(graph.PRODUCT):
+        return [1]
+    # On x86 a lone float row has a kernel of its own. A few rows can agree all the same, by chance.
+    return [1, 2] if model.on_gpu or platform.machine() not in ("x86_64", "AMD64") else [2]
+
+
+def probe_head(head: MtpHead) -> Calibration:
+    head.follow(0, [0], np.zeros((1, head.weights.hidden_width), np.float32))
+    seconds = []
+    for row in range(ONE_ROW_SAMPLES):
+        started = time.perf_counter()
+        head.extend([0], [row - 1], 1, 1)
+        seconds.append(time.perf_counter() - started)
+    return Calibration(CostTable({1: statistics.median(seconds)}), bit_exact=False)
+
+
+class _Probe:
+    def __init__(self, model: LlamaModel, advance: Advance) -> None:
+        self._model = model
+        self._advance = advance
+        self._widths = [width for width in WIDTHS if width <= model.max_width]
+        self._seconds: dict[int, list[float]] = defaultdict(list)  # By width.
+        tokens = sample_tokens(model.weights.vocabulary, GPU_PREFIX + 2 * MAX_WIDTH)
+        self._prefix, self._tokens = (tokens[:GPU_PREFIX], tokens[GPU_PREFIX:]) if model.on_gpu else ([], tokens)
+        self._prefix_state = None
+        if self._prefix:
+            model.prefill(self._prefix, lambda amount: None)
+            self._prefix_state = model.context.save()
+        model.by_head = False
+        few_rows = self._widths[min(3, len(self._widths) - 1)]
+        expected = self._from_start(few_rows)  # Pages the weights in, too.
+        # A recurrent model saves its state for every rollback, and each save would put the cache back in cell order.
+        if model.context.rewriter and not model.is_recurrent:
+            model.by_head = True
+            agrees = np.array_equal(self._from_start(few_rows), expected)
+            model.by_head = agrees and model.context.cache_order.is_in_effect
+        self._seconds.clear()
+
+    def group_from(self, narrowest: int) -> list[int]:
+        """The widths that agree with the narrowest pass in every row.
+
+        The expected rows come from widths that have already agreed: the last one, and then one more pass after it.
+        """
+        model, group = self._model, [narrowest]
+        has_ggml_experts = model.weights.header.count("expert_count") > 0 and not model.on_gpu
+        has_ggml_experts &= model.context.leaves_to_ggml(graph.EXPERT_PRODUCT)
+        expected = self._from_start(narrowest)
+        for width in self._widths[self._widths.index(narrowest) + 1 :]:
+            if has_ggml_experts and width >= EXPERT_KERNEL_ROWS:
+                break
+            filler = min(allowed for allowed in group if group[-1] + allowed >= width)
+            expected = np.concatenate([expected[: group[-1]], self._pass(filler)])
+            if not np.array_equal(self._from_start(width), expected[:width]):
+                break
+            group.append(width)
+        return group
+
+    def every_width(self) -> list[int]:
+        for width in self._widths:
+            self._from_start(width)
+        return self._widths
+
+    def result(self, widths: Sequence[int], bit_exact: bool) -> Calibration:
+        model = self._model
+        for _ in range(ONE_ROW_SAMPLES):
+            self._from_start(widths[0])
+        model.restore([], None)
+        costs = CostTable({width: statistics.median_low(self._seconds[width]) for width in widths})
+        return Calibration(costs, bit_exact, model.by_head, model.context.is_covered)
+
+    def _from_start(self, width: int) -> Logits:
+        self._model.restore(self._prefix, self._prefix_state)
+        return self._pass(width)
+
+    def _pass(self, width: int) -> Logits:
+        model, start = self._model, self._model.length - len(self._prefix)
+        started = time.perf_counter()
+        logits = model.extend(self._tokens[start : start + width], range(COMMITTED, width - 1), width, width)
+        self._seconds[width].append(time.perf_counter() - started)
+        model.commit(range(width))
+        self._advance(1 + width / 3)
+        return logits.copy()

@@ -1,0 +1,1 @@
+"""`bench`, `pair` and `check`."""

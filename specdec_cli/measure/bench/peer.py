@@ -1,0 +1,155 @@
+"""llama.cpp's own server as an arm: started on loopback with the same files, given the same tokens, always stopped."""
+
+import ctypes
+import json
+import os
+import secrets
+import shlex
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, closing, contextmanager, suppress
+from dataclasses import dataclass
+from http.client import HTTPConnection, HTTPException
+from itertools import pairwise
+from pathlib import Path
+from time import perf_counter, sleep
+from typing import Any, NamedTuple
+
+from specdec_cli.drafting.mtp_head import MtpHead
+from specdec_cli.engine.prompting import SAMPLER_SETTINGS
+from specdec_cli.errors import SpecdecError
+from specdec_cli.llama.loaded import LoadedModel
+from specdec_cli.measure.bench.arms import distinct_names
+from specdec_cli.measure.bench.runs import EngineRunner, Job, Run
+
+LOOPBACK = "127.0.0.1"
+_PR_SET_PDEATHSIG = 1
+
+
+class Course(NamedTuple):
+    """What a server shares with specdec's arms."""
+
+    baseline: EngineRunner  # Supplies the target, the prompt's tokens and the sampler.
+    draft: LoadedModel | None
+    context: int
+    reuses_prompts: bool
+    seconds_left: Callable[[], float]
+
+
+@dataclass
+class Peer:
+    name: str
+    _port: int
+    _key: str
+    _course: Course
+
+    def run(self, job: Job) -> Run:
+        baseline = self._course.baseline
+        request, prompter = baseline.request(job), baseline.engine.prompter
+        sampler = prompter.sampler(request.settings)
+        body = {key: getattr(sampler, key) for key in SAMPLER_SETTINGS if key != "temp"} | {
+            "prompt": prompter.prompt(request).tokens,
+            "n_predict": job.max_tokens,
+            "temperature": sampler.temp,
+            "seed": job.seed % (2**32 - 1),
+            "stop": request.settings.stop,
+            "cache_prompt": self._course.reuses_prompts,
+            "return_tokens": True,
+        }
+        started = perf_counter()
+        try:
+            reply = self.ask("/completion", body)
+            job_seconds, tokens, timings = perf_counter() - started, reply["tokens"], reply["timings"]
+            decode_seconds, accepted = timings["predicted_ms"] / 1000, timings.get("draft_n_accepted", 0)
+        except (OSError, HTTPException, ValueError, KeyError, TypeError) as error:
+            baseline.check()  # The request's time limit is the budget.
+            raise SpecdecError(f"{self.name} gave no answer ({error}). Check its arguments and its version.") from None
+        first_token_seconds, drafted = job_seconds - decode_seconds, timings.get("draft_n", 0)
+        return Run(tokens, decode_seconds, first_token_seconds, job_seconds, drafted, accepted, len(tokens) - accepted)
+
+    def ask(self, path: str, body: dict[str, Any] | None = None) -> Any:
+        timeout = max(0.01, self._course.seconds_left())
+        with closing(HTTPConnection(LOOPBACK, self._port, timeout=timeout)) as connection:
+            headers = {"Authorization": f"Bearer {self._key}", "Content-Type": "application/json"}
+            connection.request("POST" if body else "GET", path, json.dumps(body) if body else None, headers)
+            response = connection.getresponse()
+            if response.status != 200:
+                raise HTTPException(f"status {response.status}: {response.read(200).decode(errors='replace')}")
+            return json.load(response)
+
+
+def start_peers(program: Path, more_arguments: Sequence[str], course: Course) -> Iterator[AbstractContextManager[Peer]]:
+    """Its plain decoding, its default way to draft with what there is, and one server for each of `more_arguments`."""
+    draft = course.draft
+    kind = "ngram-simple" if draft is None else "draft-mtp" if isinstance(draft.model, MtpHead) else "draft-simple"
+    arms = list(dict.fromkeys(tuple(shlex.split(text)) for text in ("", f"--spec-type {kind}", *more_arguments)))
+    # Without folders, because a report gets pasted in public.
+    names = distinct_names([" ".join(Path(word).name for word in words) or "plain" for words in arms])
+    for name, words in zip(names, arms, strict=True):
+        yield _start(f"llama-server {name}", [str(program), *_shared_arguments(course, words), *words], course)
+
+
+def _shared_arguments(course: Course, own: Sequence[str]) -> list[str]:
+    def layers(count: int) -> int | str:
+        return "all" if count < 0 else count
+
+    target, draft = course.baseline.engine.lineup.target.weights, course.draft
+    placement = target.placement
+    words: list[Any] = ["-m", target.header.path, "-c", course.context, "-np", 1, "--cache-ram", 0]
+    words += ["-t", placement.threads, "-ngl", layers(placement.gpu_layers)]
+    words += ["-ctk", placement.cache_type_k, "-ctv", placement.cache_type_v]
+    wants_draft = any("draft-" in kinds for flag, kinds in pairwise(own) if flag == "--spec-type")
+    if wants_draft and draft and draft.weights is not target:
+        words += ["-md", draft.weights.header.path, "-ngld", layers(draft.weights.placement.gpu_layers)]
+    return list(map(str, words))
+
+
+@contextmanager
+def _start(name: str, command: Sequence[str], course: Course) -> Iterator[Peer]:
+    with socket.create_server((LOOPBACK, 0)) as free:
+        port = free.getsockname()[1]
+    command = [*command, "--host", LOOPBACK, "--port", str(port)]
+    # LLAMA_ARG_* would change the race unseen. The key keeps other users of this machine out.
+    environment = {key: value for key, value in os.environ.items() if not key.startswith("LLAMA_ARG_")}
+    secret = environment["LLAMA_API_KEY"] = secrets.token_hex(16)
+    peer = Peer(name, port, secret, course)
+    with tempfile.TemporaryFile() as log, _running(command, environment, log.fileno()) as process:
+        while process.poll() is None:
+            course.baseline.check()
+            with suppress(OSError, HTTPException, ValueError):
+                peer.ask("/health")
+                break
+            sleep(0.05)
+        else:
+            log.seek(0)
+            lines = log.read().decode(errors="replace").splitlines() or [f"status {process.returncode}"]
+            reason = next((line for line in lines if "error" in line.lower()), lines[-1])
+            raise SpecdecError(f"{peer.name} did not start ({reason.strip()}). Check its arguments and its version.")
+        yield peer
+
+
+@contextmanager
+def _running(command: Sequence[str], environment: dict[str, str], log: int) -> Iterator[subprocess.Popen[bytes]]:
+    prctl = ctypes.CDLL(None).prctl if sys.platform == "linux" else None  # There, even kill -9 takes the server along.
+    try:
+        process = subprocess.Popen(
+            command,
+            env=environment,
+            stdin=subprocess.DEVNULL,
+            stdout=log,
+            stderr=log,
+            start_new_session=True,  # Ctrl-C is ours to handle.
+            preexec_fn=(lambda: prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)) if prctl else None,
+        )
+    except OSError as error:
+        raise SpecdecError(f"Cannot run {command[0]} ({error.strerror}). Give the path of llama-server.") from None
+    try:
+        yield process
+    finally:
+        with suppress(ProcessLookupError):
+            os.killpg(process.pid, signal.SIGKILL)  # The path may be a script that starts the server.
+        process.wait()
