@@ -3,7 +3,7 @@
 import json
 from functools import partial
 
-from specdec_cli.engine.engine import Engine
+from specdec_cli.engine import Engine
 from specdec_cli.measure.bench.arms import Choices, chosen_arms
 from specdec_cli.measure.bench.command import generate_command
 from specdec_cli.measure.bench.race import Heat, Plan, Race

@@ -5,8 +5,7 @@ import subprocess
 import sys
 
 from specdec_cli.config.options import Settings
-from specdec_cli.engine.engine import Engine
-from specdec_cli.engine.request import Request, Result
+from specdec_cli.engine import Engine, Request, Result
 from specdec_cli.reporting import Reporter
 
 COMMAND = [sys.executable, "-c", "from specdec_cli.__main__ import main; main()"]
@@ -17,9 +16,14 @@ def settings_for(model, **values):
     return Settings(model=str(model), **{"threads": 1} | values | paths)
 
 
+def request_for(settings, turns, **fields):
+    messages = [{"role": ("user", "assistant")[index % 2], "content": text} for index, text in enumerate(turns)]
+    return Request(settings, messages, drafting=settings, **fields)
+
+
 def answer(engine, settings, *turns, **request):
     result = Result()
-    for round in engine.run(Request(settings, turns, **request)):
+    for round in engine.run(request_for(settings, turns, **request)):
         result.add(round)
     return result
 

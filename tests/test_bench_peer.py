@@ -12,8 +12,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from specdec_cli.engine.engine import Engine
-from specdec_cli.engine.request import Request
+from specdec_cli.engine import Engine, Request
 from specdec_cli.errors import SpecdecError
 from specdec_cli.measure.bench.arms import Choices
 from specdec_cli.reporting import Reporter
@@ -71,7 +70,7 @@ def test_servers_get_the_same_files_threads_and_tokens(settings, servers, monkey
     more = ["", "--spec-type ngram-cache -lcs /home/me/draft-grams.bin"]
     report = race(settings, Choices(["auto"]), server=servers.program, server_arguments=more)
     with Engine([settings], Reporter()) as engine:
-        prompts = [engine.prompter.prompt(Request(settings, [case.prompt])).tokens for case in CASES]
+        prompts = [engine.prepare(Request.of_text(settings, case.prompt)).prompt.tokens for case in CASES]
 
     assert servers.are_stopped()
     for start, _warm_up, *requests in servers.given():

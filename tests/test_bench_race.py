@@ -7,7 +7,7 @@ import pytest
 
 from specdec_cli.config.options import Settings
 from specdec_cli.decoding.costs import CostTable
-from specdec_cli.engine.engine import Engine
+from specdec_cli.engine import Engine
 from specdec_cli.errors import SpecdecError, UsageError
 from specdec_cli.llama.loaded import LoadedModel
 from specdec_cli.measure.bench import race as race_module

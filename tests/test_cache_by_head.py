@@ -8,7 +8,7 @@ import pytest
 
 from specdec_cli.config.options import Settings
 from specdec_cli.decoding.model import COMMITTED
-from specdec_cli.engine.request import Request
+from specdec_cli.engine import Request
 from specdec_cli.llama.cpu import cache_by_head, graph
 from specdec_cli.llama.placement.probe import probe
 from tests.tiny_zoo import engine_for, letters
@@ -162,8 +162,8 @@ def test_a_later_run_takes_the_choice_from_the_stored_probe(tiny):
     settings = Settings(model=str(tiny()), strategy="plain", max_tokens=3)
     for _ in range(2):
         with engine_for(settings) as engine:
-            list(engine.run(Request(settings, ["Hello"])))
-            assert engine.lineup.target_model.context.cache_order.is_in_effect
+            list(engine.run(Request.of_text(settings, "Hello")))
+            assert engine.target.model.context.cache_order.is_in_effect
 
 
 def test_the_probe_refuses_it_if_a_bit_changes(rewritable, monkeypatch):

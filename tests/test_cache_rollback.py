@@ -121,7 +121,7 @@ def test_a_refused_rollback_is_an_error(load, monkeypatch, architecture):
 
 def test_a_tree_may_use_every_lane(load):
     model, reference = load("llama"), load("llama")
-    tokens = list(range(40, 40 + caches.LANES))
+    tokens = list(range(40, 40 + caches.BRANCH_SEQUENCES))
     logits = model.extend(tokens, [COMMITTED] * len(tokens), len(tokens), len(tokens))
     assert all(np.array_equal(row, alone(reference, [token])) for row, token in zip(logits, tokens, strict=True))
     model.commit([len(tokens) - 1])

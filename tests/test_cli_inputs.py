@@ -34,7 +34,7 @@ def test_several_files_go_in_order_each_under_its_name(generate, requests):
     Path("empty.py").touch()
     assert generate("-f", "a.txt", "Why?").status == 0
     assert generate("-f", "a.txt", "-f", "-", "-f", "empty.py", "Why?", stdin=b"two\r\n").status == 0
-    assert [request.turns[0] for request in requests] == [
+    assert [request.messages[0]["content"] for request in requests] == [
         "one\n\nWhy?",
         "a.txt:\none\n\nstdin:\ntwo\n\nempty.py:\n\nWhy?",
     ]
@@ -121,7 +121,7 @@ def test_utf_16_reads_as_utf_8_does(run, models, generate, requests, encoding):
     generate("-f", "a.txt", "--predict", "a.txt")
     generate(stdin=Path("a.txt").read_bytes())
     run("batch", *models.pair, "-n", 2, stdin=saved('{"prompt": "caf\xe9 \u0a0a\\n\U0001f600"}\r\n\r\n'))
-    assert [request.turns[0] for request in requests] == ["caf\xe9 \u0a0a\n\U0001f600"] * 3
+    assert [request.messages[0]["content"] for request in requests] == ["caf\xe9 \u0a0a\n\U0001f600"] * 3
     assert "not valid UTF-16" in generate(stdin=saved("abc")[:-1]).err
 
 
@@ -209,3 +209,27 @@ def test_the_no_draft_arm_uses_no_built_in_head(run, tiny):
     Path("one.jsonl").write_text(json.dumps({"prompt": "Hi"}))
     arms = run("bench", *arguments, "--prompts", "one.jsonl", "--repeats", 1).json["arms"]
     assert {arm["name"]: arm["no_draft"] for arm in arms}.items() >= {"auto": False, "auto, no draft": True}.items()
+
+
+def test_thinking_with_no_answer_is_a_failure(run, models):
+    flags = ("-m", models.thinker, "-t", 1, "-q", "-n", 3)
+    outcome = run("generate", *flags, "Hello")
+    assert (outcome.status, outcome.out) == (1, "") and "Raise -n, or try --reasoning off" in outcome.err
+    assert run("generate", *flags, "--reasoning", "off", "Hello").status == 0
+    outcome = run("batch", *flags, stdin=b'{"prompt": "Hello"}')
+    assert outcome.status == 1 and "thinking" in outcome.records[0]["error"]
+
+
+def test_a_character_that_the_vocabulary_lacks_gets_a_notice(run, tmp_path, monkeypatch):
+    tokens = tiny_models._plain_tokens("gpt2")
+    tokens[4] = ("lacking", tokens[4][1])
+    monkeypatch.setattr(tiny_models, "_plain_tokens", lambda tokenizer: list(tokens))
+    flags = ("generate", "-m", tiny_models.write_model(tmp_path / "lacking.gguf"), "-t", 1, "-n", 1)
+    assert "cannot spell U+0004" in run(*flags, "a\x04b").err
+    assert "cannot spell" not in run(*flags, "a\tb\n\xe9\u2581\U0001f600").err
+
+
+def test_a_full_context_advises_c_only_where_it_can_help(run, tiny):
+    flags = ("generate", "-m", tiny(context_length=64), "-t", 1, "-q", "Hello")
+    assert "Raise -c" in run(*flags, "-c", 40).err
+    assert "Raise -c" not in (message := run(*flags).err) and "trained" in message

@@ -6,7 +6,7 @@ import sys
 import psutil
 import pytest
 
-from specdec_cli.engine.engine import Engine
+from specdec_cli.engine import Engine
 from specdec_cli.errors import SpecdecError
 from specdec_cli.llama.gguf.header import Header
 from specdec_cli.llama.library import REINSTALL, llama_cpp
@@ -69,7 +69,7 @@ def test_the_estimate_covers_what_llama_cpp_stores(tiny, architecture):
     settings = settings_for(tiny(architecture), raw=True, max_tokens=1)
     with engine_for(settings) as engine:
         answer(engine, settings, "x" * 1000)
-        header, stored = engine.lineup.target.weights.header, engine.lineup.target_model.context.state_bytes
+        header, stored = engine.target.weights.header, engine.target.model.context.state_bytes
     assert 0.8 < (cache_bytes(header, 1000, F16) + state_bytes(header, is_target=False)) / stored < 1.6
     assert state_bytes(header, is_target=True) == 8 * state_bytes(header, is_target=False)
 
@@ -85,8 +85,8 @@ def test_each_model_names_its_device(tiny, gpu):
     gpu(2.1)
     settings = settings_for(tiny(), model_draft=tiny(seed=1), gpu_layers_draft=1)
     with engine_for(settings) as engine:
-        assert engine.lineup.target.weights.device == "CUDA0"
-        assert engine.lineup.drafts_for(settings)[0].weights.device == "CUDA0 (1 of 3 layers) and CPU"
+        assert engine.target.weights.device == "CUDA0"
+        assert engine.drafts_for(settings)[0].weights.device == "CUDA0 (1 of 3 layers) and CPU"
 
 
 def test_a_run_without_its_dropped_draft(tiny, gpu):
@@ -135,6 +135,6 @@ def test_both_thread_counts_of_both_models_keep_within_the_limits(tiny, host, al
     host(allowed, files)
     settings = settings_for(tiny(), model_draft=tiny(seed=1), threads=asked)
     with engine_for(settings) as engine:  # No pass runs, so no thread starts.
-        for loaded in (engine.lineup.target, engine.lineup.drafts_for(settings)[0]):
+        for loaded in (engine.target, engine.drafts_for(settings)[0]):
             handle = loaded.model.context.handle
             assert llama_cpp.llama_n_threads(handle) == llama_cpp.llama_n_threads_batch(handle) == expected

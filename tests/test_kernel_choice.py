@@ -64,7 +64,7 @@ def test_the_setting_reaches_the_target_and_the_draft_and_llama_cpp_touches_no_p
     )
     with engine_for(settings) as engine:
         assert answer(engine, settings, "Hello").stats.draft_passes > 0
-        models = engine.lineup.target_model, engine.lineup.drafts_for(settings)[0].model
+        models = engine.target.model, engine.drafts_for(settings)[0].model
         facts = [(model.context.is_covered, model.context.cache_order.is_in_effect) for model in models]
     assert facts == [(kernels == "specdec",) * 2] * 2 and bool(hooked) == (kernels == "specdec")
 
@@ -108,7 +108,7 @@ def test_the_known_library_may_spell_its_commit_in_other_ways(pretend, commit):
 def test_a_backend_that_is_laid_out_otherwise_is_left_alone(rewritable, monkeypatch):
     monkeypatch.setattr(ggml, "backend_device", lambda backend: 1)
     context = rewritable(kernels="specdec").context
-    assert context.rewriter is None and context.leaves_to_ggml(graph.PRODUCT) and not context.is_covered
+    assert context.rewriter is None and context.leaves_to_ggml(graph.MUL_MAT) and not context.is_covered
 
 
 def test_a_prompt_cached_on_other_kernels_is_a_miss(tiny, tmp_path, monkeypatch):

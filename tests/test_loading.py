@@ -18,8 +18,8 @@ def test_a_model_trained_for_128k_starts_small(tiny):
     for variant in (settings, replace(settings, ctx_size=131072)):
         with engine_for(variant) as engine:
             answer(engine, variant, "Hello")
-            models = engine.lineup.target_model, engine.lineup.drafts_for(variant)[0].model
-            assert engine.lineup.context_limit == 131072 and all(model.context.cells <= 1024 for model in models)
+            models = engine.target.model, engine.drafts_for(variant)[0].model
+            assert engine.context_limit == 131072 and all(model.context.cells <= 1024 for model in models)
 
 
 @pytest.mark.parametrize("failing", [1, 2])
@@ -27,7 +27,7 @@ def test_a_cache_that_cannot_be_made_names_the_model_and_the_flags(tiny, monkeyp
     files, create = (tiny(), tiny(seed=1)), llama_cpp.llama_init_from_model
     settings = settings_for(files[0], model_draft=files[1], strategy="fixed", max_tokens=8)
     with engine_for(settings) as engine:
-        doomed = (engine.lineup.target, engine.lineup.drafts_for(settings)[0])[failing - 1].weights.handle
+        doomed = (engine.target, engine.drafts_for(settings)[0])[failing - 1].weights.handle
         monkeypatch.setattr(
             llama_cpp, "llama_init_from_model", lambda model, params: None if model == doomed else create(model, params)
         )

@@ -25,7 +25,7 @@ def test_the_logits_are_llama_cpps_up_to_rounding(rewritable, architecture, weig
     widths = [8] * 9 + [1, 1, 3]
     error = typical_error(logits_in_passes(ours, TEXT, widths), logits_in_passes(theirs, TEXT, widths))
     assert error < (0.001 if weights == "F16" else 0.02)
-    assert not ours.context.leaves_to_ggml(graph.PRODUCT, graph.EXPERT_PRODUCT, graph.ATTENTION)
+    assert not ours.context.leaves_to_ggml(graph.MUL_MAT, graph.MUL_MAT_ID, graph.ATTENTION)
 
 
 @pytest.mark.parametrize(

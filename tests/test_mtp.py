@@ -13,7 +13,7 @@ from http.client import HTTPConnection
 import numpy as np
 import pytest
 
-from specdec_cli.engine.request import Request
+from specdec_cli.engine import Request
 from specdec_cli.errors import SpecdecError, UsageError
 from specdec_cli.llama.library import llama_cpp
 from tests.bare_llama import BareModel
@@ -47,7 +47,7 @@ def test_auto_uses_a_head_that_pays(built_in, monkeypatch):
     settings = settings_for(built_in, raw=True, max_tokens=64)
     with engine_for(settings) as engine:
         make_drafting_pay(engine, monkeypatch)
-        rounds = list(engine.run(Request(settings, [PROMPT])))
+        rounds = list(engine.run(Request.of_text(settings, PROMPT)))
         plain = answer(engine, replace(settings, strategy="plain"), PROMPT)
     assert [token for round in rounds for token in round.tokens] == plain.token_ids
     assert any(span.source == "draft" for round in rounds for span in round.spans)
@@ -65,7 +65,7 @@ def test_the_guesses_are_those_of_the_bare_binding(tiny, kernels):
     text, steps = list(PROMPT.encode()), []
     with engine_for(settings) as engine:
         engine.get_ready(settings)
-        head = engine.lineup.drafts_for(settings)[0].model
+        head = engine.drafts_for(settings)[0].model
         extend = head.extend
 
         def recording(tokens, *arguments):
@@ -74,7 +74,7 @@ def test_the_guesses_are_those_of_the_bare_binding(tiny, kernels):
             return logits
 
         head.extend = recording
-        for round in engine.run(Request(settings, [PROMPT])):
+        for round in engine.run(Request.of_text(settings, PROMPT)):
             text += round.tokens
     errors = []
     with BareModel(built_in) as target, BareModel(built_in, head_of=target) as bare:

@@ -6,13 +6,13 @@ from itertools import count
 import numpy as np
 import pytest
 
-from specdec_cli.engine.request import Request, Result
+from specdec_cli.engine import Result
 from specdec_cli.errors import SpecdecError
 from specdec_cli.llama.cache import rollback as caches
 from specdec_cli.llama.cache.prefixes import common_length
 from specdec_cli.llama.library import llama_cpp
 from specdec_cli.reporting import CheckingReporter, Reporter
-from tests.running import answer, settings_for
+from tests.running import answer, request_for, settings_for
 from tests.tiny_models import ARCHITECTURES, DRAFT_NOISE
 from tests.tiny_zoo import (
     BOTH_KERNELS,
@@ -112,7 +112,7 @@ def converse(settings, stops=(None,) * 4):
         for turn, stop in enumerate(stops):
             turns.append(letters(90, turn))
             results.append(result := Result())
-            for round in engine.run(Request(settings, turns)):
+            for round in engine.run(request_for(settings, turns)):
                 result.add(round)
                 if stop and len(result.token_ids) >= stop:
                     break
@@ -141,10 +141,10 @@ def test_a_conversation_on_our_kernels_resumes_after_the_answer_and_equals_a_fre
         logits, expected = record_logits(engine), record_logits(single)
         for turn in range(3):
             turns.append(letters(90, turn))
-            held = list(engine.lineup.target_model.text)
+            held = list(engine.target.model.text)
             result, fresh = answer(engine, settings, *turns), answer(single, settings, *turns)
             assert result.token_ids == fresh.token_ids
-            assert result.stats.cached_tokens == common_length(held, single.lineup.target_model.text)
+            assert result.stats.cached_tokens == common_length(held, single.target_model.text)
             assert not last or result.stats.cached_tokens > last.stats.prompt_tokens
             turns.append((last := result).text)
     assert np.array_equal(logits, expected)

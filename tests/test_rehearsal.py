@@ -34,7 +34,7 @@ def run(path, kernels="specdec"):
     """Also returns whether any pass could have been rewritten."""
     settings = settings_for(path, strategy="plain", max_tokens=12, kernels=kernels)
     with engine_for(settings) as engine:
-        return answer(engine, settings, "Hello"), bool(engine.lineup.target_model.context.rewriter)
+        return answer(engine, settings, "Hello"), bool(engine.target.model.context.rewriter)
 
 
 def test_a_sound_model_is_rehearsed_once(tmp_path, rehearsals):

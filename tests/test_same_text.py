@@ -101,7 +101,7 @@ def test_the_text_is_the_same_across_a_growth(tiny, architecture):
     draft = tiny(architecture, noise=DRAFT_NOISE)
     settings = settings_for(tiny(architecture), model_draft=draft, raw=True, max_tokens=480, **SAMPLERS[1])
     with engine_for(settings) as engine:
-        model = engine.lineup.target_model
+        model = engine.target.model
         first_cells = model.context.cells
         grown = answer(engine, replace(settings, strategy="tree"), letters(100))
         assert model.context.cells > max(first_cells, 768)

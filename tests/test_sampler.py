@@ -76,7 +76,7 @@ def test_penalties_and_filters_equal_a_naive_chain():
 
 def test_a_forecast_leads_with_the_pick():
     for sampler, logits, _, history in random_cases(400):
-        tokens, probs = sampler.forecast(logits, history, foresee=True)
+        tokens, probs = sampler.forecast(logits, history, shared_noise=True)
         assert tokens[0] == sampler.pick(logits, history), sampler
         assert list(probs) == sorted(probs, reverse=True)
         assert 0 < probs.sum() <= 1.0001

@@ -4,10 +4,14 @@ import pytest
 
 from specdec_cli.errors import SpecdecError
 from specdec_cli.text import sandbox
-from specdec_cli.text.chat_template import ChatTemplate, Message
+from specdec_cli.text.chat_template import ChatTemplate
 from tests.tiny_vocabulary import spelled, tiny_vocabulary
 
-TURNS = [Message("user", "France?"), Message("assistant", "Paris."), Message("user", "Peru?")]
+TURNS = [
+    {"role": "user", "content": "France?"},
+    {"role": "assistant", "content": "Paris."},
+    {"role": "user", "content": "Peru?"},
+]
 EACH = "{%% for m in messages %%}[%s]{%% endfor %%}"
 
 

@@ -6,7 +6,7 @@ import pytest
 from gguf import TokenType
 
 from specdec_cli.text.answer import Answer
-from specdec_cli.text.chat_template import ChatTemplate, Message
+from specdec_cli.text.chat_template import ChatTemplate
 from specdec_cli.text.thinking import MAX_GAP, Markers, Thinking, after_thinking
 from tests.tiny_models import CHATML, END_THINK, IM_END
 from tests.tiny_vocabulary import LEADING_SPACE, NO_THINK_TOKENS, Pieces, tiny_vocabulary
@@ -24,7 +24,7 @@ def vocabulary_with(folder, tags, kind, **options):
 
 def start(vocabulary, template, message="Hi", **options):
     chat = ChatTemplate(vocabulary, template, "the test", options)
-    return chat.thinking(chat.tokenize([Message("user", message)]))
+    return chat.thinking(chat.tokenize([{"role": "user", "content": message}]))
 
 
 def split(vocabulary, thinking, tokens):

@@ -26,13 +26,15 @@ def test_a_draft_that_was_better_than_it_claimed_starts_the_next_run_with_more_t
 
 
 def test_a_poor_record_fades_while_the_draft_is_idle():
-    record = FIRST_RECORD._replace(leads=[-6.0] * len(FIRST_RECORD.leads))
+    record = FIRST_RECORD._replace(logits=[-6.0] * len(FIRST_RECORD.logits))
     for _ in range(50):
         record = Chances(record).updated_record()
-    assert record.leads == pytest.approx(FIRST_RECORD.leads, abs=0.1)
+    assert record.logits == pytest.approx(FIRST_RECORD.logits, abs=0.1)
 
 
-@pytest.mark.parametrize("change", [{"lost": float("nan")}, {"leads": [1]}, {"weights": {}}, {"lost": "x"}, {"new": 1}])
+@pytest.mark.parametrize(
+    "change", [{"lost": float("nan")}, {"logits": [1]}, {"weights": {}}, {"lost": "x"}, {"new": 1}]
+)
 def test_a_damaged_record_is_a_fresh_start(tmp_path, change):
     (path := tmp_path / "record.json").write_text(json.dumps(FIRST_RECORD._asdict() | change))
     assert load_record(path, FIRST_RECORD) is FIRST_RECORD

@@ -2,7 +2,7 @@ import random
 
 import pytest
 
-from specdec_cli.decoding.tree import History, Node, by_worth
+from specdec_cli.decoding.tree import History, Node, by_probability
 
 
 def paths(root):
@@ -20,7 +20,9 @@ def example():
 
 def test_the_likeliest_path_leads_and_worth_multiplies_along_it():
     assert paths(example()) == [(1,), (1, 3), (1, 3, 6), (2,), (2, 4), (2, 5)]
-    assert [node.worth for node in example().descendants()] == pytest.approx([0.6, 0.6, 0.06, 0.3, 0.18, 0.12])
+    assert [node.path_probability for node in example().descendants()] == pytest.approx(
+        [0.6, 0.6, 0.06, 0.3, 0.18, 0.12]
+    )
 
 
 @pytest.mark.parametrize(
@@ -45,16 +47,16 @@ def test_pruning_any_tree_obeys_both_limits():
         nodes = [root := Node()]
         for token in range(20):
             nodes.append(rng.choice(nodes).add(token, rng.choice([1, rng.random()]), "draft"))
-        worths, count, leaves = (
-            [node.worth for node in by_worth(nodes[1:])],
+        probabilities, count, leaves = (
+            [node.path_probability for node in by_probability(nodes[1:])],
             rng.randrange(22),
             rng.choice([1, 2, 4, 99]),
         )
         root.keep_best(count, leaves)
-        kept = by_worth(root.descendants())
+        kept = by_probability(root.descendants())
         assert len(kept) <= count
         assert sum(not node.children for node in kept) <= leaves
-        assert leaves < 99 or [node.worth for node in kept] == worths[:count]
+        assert leaves < 99 or [node.path_probability for node in kept] == probabilities[:count]
 
 
 @pytest.mark.parametrize("count", range(9))

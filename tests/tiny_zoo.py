@@ -9,7 +9,7 @@ import pytest
 
 from specdec_cli.decoding.costs import CostTable
 from specdec_cli.decoding.model import COMMITTED
-from specdec_cli.engine.engine import Engine
+from specdec_cli.engine import Engine
 from specdec_cli.llama import loaded
 from specdec_cli.llama.cpu.kernel_choice import why_not_ours
 from specdec_cli.llama.gguf.header import Header
@@ -85,15 +85,15 @@ def engine_for(*variants, reuse="nothing"):
 
 def make_drafting_pay(engine, monkeypatch):
     """Tiny targets are too quick for `auto` to draft for. This one seems slow, and the same at every width."""
-    calibration = engine.lineup.target.calibration("exact")
+    calibration = engine.target.calibration("exact", Reporter())
     slow = replace(calibration, costs=CostTable(dict.fromkeys(calibration.costs.widths, 1.0)))
     monkeypatch.setattr(CostTable, "observe", lambda *arguments: None)
-    monkeypatch.setattr(engine.lineup.target, "calibration", lambda role: slow)
+    monkeypatch.setattr(engine.target, "calibration", lambda role, reporter: slow)
 
 
 def record_logits(engine):
     """Returns a list that receives the logits after each of the target's prompts. Equal text would hide rounding."""
-    rows, model = [], engine.lineup.target_model
+    rows, model = [], engine.target.model
     prefill = model.prefill
 
     def recording(prompt, advance):

@@ -11,7 +11,7 @@ import typer
 from specdec_cli.config.options import KERNELS
 from specdec_cli.decoding.model import COMMITTED
 from specdec_cli.llama.gguf.header import Header
-from specdec_cli.llama.model import LlamaModel
+from specdec_cli.llama.model import LlamaModel, RunPlan
 from specdec_cli.llama.weights import Placement, Weights
 
 
@@ -20,7 +20,7 @@ def main(file: Path, widths: list[int], context: int = 150, threads: int = 2, re
     for kernels in KERNELS:
         weights = Weights(Header(file), Placement(threads, kernels=kernels))
         models[kernels] = model = LlamaModel(weights, weights.trained_context, is_target=True)
-        model.by_head = kernels == "specdec"
+        model.start(RunPlan(by_head=kernels == "specdec"))
         model.prefill([100 + position % 100 for position in range(context)], lambda amount: None)
     seconds = defaultdict(list)
     for _, width, name in product(range(repeats), widths, models):

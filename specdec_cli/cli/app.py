@@ -14,7 +14,7 @@ import typer
 from typer.core import TyperGroup
 
 from specdec_cli import __version__
-from specdec_cli.cli import batch, bench, cache, chat, check, generate, pair, profiles
+from specdec_cli.cli import batch, bench, cache, chat, check, generate, pair, profiles, serve
 from specdec_cli.cli.options import SectionedCommand
 from specdec_cli.errors import SpecdecError
 from specdec_cli.ui.console import discard, print_error
@@ -41,7 +41,16 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120},
 )
-for command in (generate.generate, chat.chat, batch.batch, bench.bench, pair.pair, check.check, profiles.profiles):
+for command in (
+    generate.generate,
+    chat.chat,
+    batch.batch,
+    serve.serve,
+    bench.bench,
+    pair.pair,
+    check.check,
+    profiles.profiles,
+):
     app.command(cls=SectionedCommand, short_help=(command.__doc__ or "").partition("\n")[0])(command)
 app.add_typer(cache.app, name="cache")
 

@@ -74,8 +74,7 @@ def bench(
     command_for = partial(generate_command, profile=profile, names_model=names_model)
     server = _find_server(llama_server, server_args or [])
 
-    from specdec_cli.engine.engine import Engine
-    from specdec_cli.engine.loader import read_target_header
+    from specdec_cli.engine import Engine, read_target_header
     from specdec_cli.llama.gguf.heads import why_no_head
     from specdec_cli.llama.placement.threads import default_threads
     from specdec_cli.measure.bench.race import Plan, Race

@@ -11,7 +11,7 @@ from specdec_cli.errors import SpecdecError
 @options.with_flags(*options.MODELS, *options.MACHINE, without=["model_stage"])
 def check(flags: dict[str, Any], as_json: options.Json = False, quiet: options.Quiet = False) -> None:
     """Check rollback, same text, the kernels and the cost curve on this device and model."""
-    from specdec_cli.engine.engine import Engine, target_role
+    from specdec_cli.engine import Engine
     from specdec_cli.measure.bench.report import cost_curve
     from specdec_cli.measure.check import check_kernels, check_rollback, check_same_text
     from specdec_cli.measure.kernel_comparison import compare_kernels
@@ -28,7 +28,7 @@ def check(flags: dict[str, Any], as_json: options.Json = False, quiet: options.Q
             findings = [check_rollback(engine, settings)]
             advance(1)
             findings += check_same_text(engine, settings)
-        weights, calibration = engine.lineup.target.weights, engine.lineup.target.calibration(target_role(settings))
+        weights, calibration = engine.target.weights, engine.calibration(settings)
         report: dict[str, Any] = {"model": weights.header.path.name, "architecture": weights.header.architecture}
         report |= {"device": weights.device, "kernels": weights.placement.whose_kernels}
         report |= {"bit_exact": calibration.bit_exact, **cost_curve(calibration.costs.base)}

@@ -1,15 +1,18 @@
 """`specdec generate`"""
 
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from specdec_cli.cli import options
-from specdec_cli.cli.jobs import GrammarFile, Schema, print_json, read_grammar, read_settings
+from specdec_cli.cli.jobs import GrammarFile, Schema, load_model, print_json, read_grammar, read_settings
 from specdec_cli.cli.prompt_input import read_prompt
 from specdec_cli.errors import SpecdecError
 from specdec_cli.system.inputs import read_text_file
+
+if TYPE_CHECKING:
+    from specdec_cli import Options
 
 
 @options.with_flags(
@@ -46,35 +49,21 @@ def generate(
     git diff | specdec generate "Write a commit message."
     specdec generate -m target.gguf -md draft.gguf -f prompt.txt
     """
-    from specdec_cli.engine.request import Request, Result
     from specdec_cli.ui.progress import TerminalReporter
-    from specdec_cli.ui.stream import AnswerStream
+    from specdec_cli.ui.stream import show_answer
     from specdec_cli.ui.summary import print_summary
 
     reporter = TerminalReporter(quiet)
     grammar = read_grammar(schema, grammar_file, reporter)
-    settings = read_settings(flags, grammar)
-    settings.check_combination()
-    prediction = read_text_file(predict, "prediction") if predict else ""
+    settings = read_settings(flags, bool(grammar))
+    settings.check_combination(bool(grammar))
+    job: Options = {**grammar, "prediction": read_text_file(predict, "prediction") if predict else ""}
     prompt = read_prompt(argument, prompts or [], files or [], settings.raw, reporter)
-    request = Request(settings, [prompt], prediction, grammar)
-
-    from specdec_cli.engine.engine import Engine
-
-    result = Result()
-    with Engine([settings], reporter) as engine:
-        try:
-            with AnswerStream(reporter, show_text=not as_json, colour=colour) as stream:
-                for round in engine.run(request):
-                    result.add(round)
-                    stream.write(round)
-        except KeyboardInterrupt:
-            if result.token_ids and not quiet:
-                print_summary(result.stats, None)
-            raise
+    with load_model(settings, reporter) as model:
+        result = show_answer(model.stream(prompt, **job), reporter, show_text=not as_json, colour=colour)
     if as_json:
         print_json(result.as_json())
     if not quiet:
         print_summary(result.stats, result.finish_reason)
-    if reason := result.why_incomplete(request):
-        raise SpecdecError(reason)
+    if result.error:
+        raise SpecdecError(result.error)

@@ -71,6 +71,7 @@ CACHE = (
     Flag("cache", None, "Keep the prompt's state on disk for later runs. This stores your text."),
     Flag("cache_size", "GB", "A limit on all that --cache has stored. Default 4."),
 )
+MEMORY = (Flag("cache_ram", "MIB", "A limit on other conversations' prompts in memory. Default 2048."),)
 
 _SECTIONS = {
     "Models": MODELS,
@@ -78,7 +79,7 @@ _SECTIONS = {
     "Sampling": SAMPLING,
     "Drafting": DRAFTING,
     "Machine": MACHINE,
-    "Prompt cache": CACHE,
+    "Prompt cache": CACHE + MEMORY,
 }
 
 Quiet = Annotated[bool, typer.Option("-q", "--quiet", help="Write nothing but errors to stderr.")]

@@ -27,7 +27,7 @@ def pair(
 ) -> None:
     """Choose a draft model for a target."""
     from specdec_cli.config.profiles import new_profile_path, save_profile
-    from specdec_cli.engine.loader import read_target_header
+    from specdec_cli.engine import read_target_header
     from specdec_cli.llama.gguf.heads import why_no_head
     from specdec_cli.llama.placement.threads import default_threads
     from specdec_cli.measure.bench.suite import BUILT_IN, read_suite

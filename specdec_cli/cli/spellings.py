@@ -5,7 +5,7 @@ import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
 
-from specdec_cli.config.options import OFF_WORDS, ON_WORDS
+from specdec_cli.config.values import OFF_WORDS, ON_WORDS
 from specdec_cli.errors import UsageError
 
 # llama.cpp's other names for the flags that we share. They stay out of --help.

@@ -1,12 +1,15 @@
-"""Every setting that a flag or a profile key can give, with its default and its allowed values."""
+"""Every option, with its default and its allowed values.
 
-import json
-import math
-import sys
-from collections.abc import Callable, Mapping
+Each is named after its long flag. None leaves the choice to the model, the machine or the strategy.
+"""
+
+import difflib
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field, fields
 from typing import Any
 
+from specdec_cli.config import values
+from specdec_cli.config.values import INT32_MAX, Parser
 from specdec_cli.errors import UsageError
 
 STRATEGIES = ("auto", "plain", "fixed", "threshold", "tree", "staged", "lookup", "mtp")
@@ -15,107 +18,7 @@ ACCEPT_RULES = ("match", "rejection", "relaxed")
 RULES_REFUSED = {"auto": ("rejection", "relaxed"), "plain": ("rejection", "relaxed"), "lookup": ("relaxed",)}
 CACHE_TYPES = ("f16", "f32", "bf16", "q8_0", "q5_1", "q5_0", "q4_1", "q4_0", "iq4_nl", "f8_e4m3")
 KERNELS = ("specdec", "llama.cpp")
-ON_WORDS, OFF_WORDS = ("on", "enabled", "true", "1"), ("off", "disabled", "false", "0")
 MAX_TREE_NODES = 32
-INT32_MAX = 2**31 - 1
-
-# Takes a value as the user gave it. Returns it clean, or raises ValueError with what was expected.
-Parser = Callable[[Any], Any]
-
-
-def _text(value: Any) -> str:
-    if not isinstance(value, str):
-        raise ValueError("text (put it in quotes)")
-    try:
-        value.encode()
-    except UnicodeEncodeError:
-        raise ValueError("UTF-8 text") from None
-    return value
-
-
-def _model(value: Any) -> str:
-    if not isinstance(value, str) or not value.strip() or "\0" in value:
-        raise ValueError("a GGUF path or a Hugging Face repo[:quant]")
-    return value
-
-
-def _stop_strings(value: Any) -> tuple[str, ...]:
-    strings = tuple(map(_text, value if isinstance(value, list | tuple) else [value]))
-    if "" in strings:
-        raise ValueError("text that is not empty")
-    return strings
-
-
-def _template_options(value: Any) -> dict[str, Any]:
-    try:
-        options = json.loads(_text(value))
-    except (ValueError, RecursionError):
-        options = None
-    if not isinstance(options, dict):
-        raise ValueError("""a JSON object in quotes, such as '{"enable_thinking": false}'""")
-    return options
-
-
-def _file(value: Any) -> str:
-    if not isinstance(value, str) or not value or "\0" in value:
-        raise ValueError("the path of a file")
-    return value
-
-
-def _switch(value: Any) -> bool:
-    if not isinstance(value, bool):
-        raise ValueError("true or false")
-    return value
-
-
-def _on_or_off(value: Any) -> str | None:
-    word = str(value).lower()
-    if word not in (*ON_WORDS, *OFF_WORDS, "auto", "-1"):
-        raise ValueError("one of on, off, auto")
-    return "on" if word in ON_WORDS else "off" if word in OFF_WORDS else None
-
-
-def _one_of(choices: tuple[str, ...]) -> Parser:
-    def parse(value: Any) -> str:
-        if not isinstance(value, str) or value.lower() not in choices:
-            raise ValueError(f"one of {', '.join(choices)}")
-        return value.lower()
-
-    return parse
-
-
-def _between(kind: type[int] | type[float], low: float, high: float) -> Parser:
-    def parse(value: Any) -> float:
-        try:
-            # Through text, so that true is no number and 2.5 is no whole one. Data frames write 2 as 2.0.
-            number = kind(str(value).removesuffix(".0") if kind is int else str(value))
-        except ValueError:
-            number = math.nan
-        if not low <= number <= high:
-            raise ValueError(f"a {'whole ' if kind is int else ''}number from {low} to {high}")
-        return number
-
-    return parse
-
-
-def _clamped(kind: type[int] | type[float], low: float, high: float) -> Parser:
-    """llama.cpp's sampler takes any number, and one beyond these ends acts as the end does."""
-
-    def parse(value: Any) -> float:
-        try:
-            return kind(max(low, min(high, _between(kind, -sys.float_info.max, sys.float_info.max)(value))))
-        except ValueError:
-            return float(_between(kind, low, high)(value))  # For its message.
-
-    return parse
-
-
-def _or(spellings: tuple[str, ...], meaning: int | None, parse: Parser) -> Parser:
-    """Adds llama.cpp's ways to say "no limit", "all" or "you choose"."""
-    return lambda value: meaning if str(value).lower().removesuffix(".0") in spellings else parse(value)
-
-
-_gpu_layers = _or(("auto",), None, _or(("all", "-2"), -1, _between(int, -1, INT32_MAX)))
 
 
 def _setting(parse: Parser, default: Any = None) -> Any:
@@ -123,58 +26,48 @@ def _setting(parse: Parser, default: Any = None) -> Any:
 
 
 @dataclass(frozen=True)
-class Settings:
-    """Each field is named after its long flag. None leaves the choice to the model, the machine or the strategy."""
+class LoadOptions:
+    """What is fixed when the target loads."""
 
-    model: str | None = _setting(_model)
-    model_draft: str | None = _setting(_model)
-    no_draft: bool = _setting(_switch, False)
-    model_stage: str | None = _setting(_model)
+    model: str | None = _setting(values.model_reference)
+    chat_template_file: str | None = _setting(values.file_path)
 
-    system: str | None = _setting(_text)
-    raw: bool = _setting(_switch, False)
-    chat_template_file: str | None = _setting(_file)
-    chat_template_kwargs: Mapping[str, Any] | None = _setting(_template_options)
-    reasoning: str | None = _setting(_on_or_off)
-    max_tokens: int | None = _setting(_or(("-1", "-2"), None, _between(int, 1, INT32_MAX)))
-    stop: tuple[str, ...] = _setting(_stop_strings, ())
+    ctx_size: int | None = _setting(values.or_else(("0",), None, values.between(int, 2, 2**24)))
+    threads: int | None = _setting(values.or_else(("-1", "0"), None, values.between(int, 1, 512)))
+    kernels: str | None = _setting(values.one_of(KERNELS))
+    gpu_layers: int | None = _setting(values.gpu_layers)
+    gpu_layers_draft: int | None = _setting(values.gpu_layers)
+    cache_type_k: str = _setting(values.one_of(CACHE_TYPES), "f16")
+    cache_type_v: str = _setting(values.one_of(CACHE_TYPES), "f16")
 
-    temp: float | None = _setting(_clamped(float, 0, 100))
-    top_k: int | None = _setting(_clamped(int, 0, INT32_MAX))
-    top_p: float | None = _setting(_clamped(float, 0, 1))
-    min_p: float | None = _setting(_clamped(float, 0, 1))
-    repeat_penalty: float | None = _setting(_between(float, 0.01, 100))
-    repeat_last_n: int | None = _setting(_or(("-1",), INT32_MAX, _between(int, 0, INT32_MAX)))
-    presence_penalty: float | None = _setting(_between(float, -100, 100))
-    frequency_penalty: float | None = _setting(_between(float, -100, 100))
-    seed: int | None = _setting(_or(("-1",), None, _between(int, 0, 2**64 - 1)))
+    cache: bool = _setting(values.switch, False)
+    cache_size: float = _setting(values.between(float, 0, 100_000), 4.0)  # GB.
+    cache_ram: int | None = _setting(values.or_else(("-1",), INT32_MAX, values.between(int, 0, INT32_MAX)))  # MiB.
 
-    strategy: str | None = _setting(_one_of(STRATEGIES))
-    draft_max: int | None = _setting(_between(int, 0, 256))
-    draft_threshold: float = _setting(_between(float, 0, 1), 0.4)
-    tree_width: int = _setting(_between(int, 1, 8), 2)
-    tree_depth: int = _setting(_between(int, 1, 16), 4)
-    accept: str = _setting(_one_of(ACCEPT_RULES), "match")
-    relaxed_threshold: float = _setting(_between(float, 0.001, 1), 0.3)
-    fast_math: bool = _setting(_switch, False)
 
-    ctx_size: int | None = _setting(_or(("0",), None, _between(int, 2, 2**24)))
-    threads: int | None = _setting(_or(("-1", "0"), None, _between(int, 1, 512)))
-    kernels: str | None = _setting(_one_of(KERNELS))
-    gpu_layers: int | None = _setting(_gpu_layers)
-    gpu_layers_draft: int | None = _setting(_gpu_layers)
-    cache_type_k: str = _setting(_one_of(CACHE_TYPES), "f16")
-    cache_type_v: str = _setting(_one_of(CACHE_TYPES), "f16")
+@dataclass(frozen=True)
+class DraftOptions:
+    """Where guesses come from, and how they are judged."""
 
-    cache: bool = _setting(_switch, False)
-    cache_size: float = _setting(_between(float, 0, 100_000), 4.0)  # GB.
+    model_draft: str | None = _setting(values.model_reference)
+    no_draft: bool = _setting(values.switch, False)
+    model_stage: str | None = _setting(values.model_reference)
+
+    strategy: str | None = _setting(values.one_of(STRATEGIES))
+    draft_max: int | None = _setting(values.between(int, 0, 256))
+    draft_threshold: float = _setting(values.between(float, 0, 1), 0.4)
+    tree_width: int = _setting(values.between(int, 1, 8), 2)
+    tree_depth: int = _setting(values.between(int, 1, 16), 4)
+    accept: str = _setting(values.one_of(ACCEPT_RULES), "match")
+    relaxed_threshold: float = _setting(values.between(float, 0.001, 1), 0.3)
+    fast_math: bool = _setting(values.switch, False)
 
     @property
     def method(self) -> str:
         """The strategy that runs. Where the text depends on the draft, it must be one that ignores timing."""
         return self.strategy or ("auto" if self.accept == "match" else "fixed")
 
-    def check_combination(self) -> None:
+    def check_drafting(self) -> None:
         method = self.method
         if self.accept in RULES_REFUSED.get(method, ()):
             why = {
@@ -192,10 +85,48 @@ class Settings:
             raise UsageError(f"--strategy {method} needs a draft, which --no-draft turns off. Drop one of them.")
         if method in TREES and self.tree_width * self.tree_depth > MAX_TREE_NODES:
             raise UsageError(f"--tree-width times --tree-depth must be at most {MAX_TREE_NODES}. Lower one of them.")
-        if self.raw and (self.system is not None or self.chat_template_file):
-            raise UsageError("--raw uses no chat template, so no --system or --chat-template-file. Drop one of them.")
 
 
+@dataclass(frozen=True)
+class RequestOptions:
+    """What each request may set for itself."""
+
+    system: str | None = _setting(values.text)
+    raw: bool = _setting(values.switch, False)
+    chat_template_kwargs: Mapping[str, Any] | None = _setting(values.template_options)
+    reasoning: str | None = _setting(values.on_or_off)
+    max_tokens: int | None = _setting(values.or_else(("-1", "-2"), None, values.between(int, 1, INT32_MAX)))
+    stop: tuple[str, ...] = _setting(values.stop_strings, ())
+
+    temp: float | None = _setting(values.clamped(float, 0, 100))
+    top_k: int | None = _setting(values.clamped(int, 0, INT32_MAX))
+    top_p: float | None = _setting(values.clamped(float, 0, 1))
+    min_p: float | None = _setting(values.clamped(float, 0, 1))
+    repeat_penalty: float | None = _setting(values.between(float, 0.01, 100))
+    repeat_last_n: int | None = _setting(values.or_else(("-1",), INT32_MAX, values.between(int, 0, INT32_MAX)))
+    presence_penalty: float | None = _setting(values.between(float, -100, 100))
+    frequency_penalty: float | None = _setting(values.between(float, -100, 100))
+    seed: int | None = _setting(values.or_else(("-1",), None, values.between(int, 0, 2**64 - 1)))
+
+    def check_request(self, has_grammar: bool = False) -> None:
+        if self.raw and self.system is not None:
+            raise UsageError("--raw uses no chat template, so no --system. Drop one of them.")
+        if has_grammar and self.stop:
+            raise UsageError("A stop string would cut the document short. Drop --stop, or the schema or grammar.")
+
+
+@dataclass(frozen=True)
+class Settings(RequestOptions, DraftOptions, LoadOptions):
+    """All that flags and a profile can give."""
+
+    def check_combination(self, has_grammar: bool = False) -> None:
+        self.check_drafting()
+        self.check_request(has_grammar)
+        if self.raw and self.chat_template_file:
+            raise UsageError("--raw uses no chat template, so no --chat-template-file. Drop one of them.")
+
+
+REQUEST_KEYS = tuple(option.name for option in fields(RequestOptions))
 PARSERS: dict[str, Parser] = {setting.name: setting.metadata["parse"] for setting in fields(Settings)}
 MODEL_KEYS = ("model", "model_draft", "model_stage")
 # Other tools' names that spelling alone would lead to the wrong key.
@@ -220,10 +151,22 @@ def flag_name(key: str) -> str:
     return "--" + key.replace("_", "-")
 
 
-def parse_values(values: Mapping[str, Any], describe: Callable[[str], str] = flag_name) -> dict[str, Any]:
+def nearest_key(key: str, known: Collection[str], cutoff: float = 0.75) -> str | None:
+    # Reversed too, so that draft_model leads to model_draft.
+    spellings = {"_".join(reversed(name.split("_"))): name for name in known}
+    spellings |= {other: name for other, name in OTHER_NAMES.items() if name in known} | {name: name for name in known}
+    return next((spellings[close] for close in difflib.get_close_matches(key, spellings, 1, cutoff)), None)
+
+
+def unknown_key(key: str, known: Collection[str]) -> str:
+    close = nearest_key(key, known)
+    return f'There is no option "{key}". ' + (f'Did you mean "{close}"?' if close else "Check its spelling.")
+
+
+def parse_values(given: Mapping[str, Any], describe: Callable[[str], str] = flag_name) -> dict[str, Any]:
     """Check the values of known keys and drop the unset ones. `describe` says where the user wrote a key."""
     parsed = {}
-    for key, value in values.items():
+    for key, value in given.items():
         if value is None:
             continue
         try:

@@ -1,6 +1,5 @@
 """YAML profiles, which name a pair of models and its settings, and how they combine with flags."""
 
-import difflib
 import os
 import re
 from collections.abc import Mapping
@@ -12,7 +11,7 @@ from typing import Any
 import platformdirs
 import yaml
 
-from specdec_cli.config.options import MODEL_KEYS, OTHER_NAMES, PARSERS, Settings, flag_name, parse_values
+from specdec_cli.config.options import MODEL_KEYS, PARSERS, Settings, flag_name, nearest_key, parse_values
 from specdec_cli.errors import UsageError
 from specdec_cli.models.reference import parse_reference
 from specdec_cli.system.storage import atomic_path
@@ -212,12 +211,5 @@ def _scalar(node: yaml.Node, place: str) -> str | bool | None:
 def _advice_on_key(key: str) -> str:
     if key in _FLAGS_WITHOUT_KEYS:
         return f"A profile cannot hold that: pass {flag_name(key)}."
-    # Reversed too, so that draft_model leads to model_draft.
-    spellings = {"_".join(reversed(known.split("_"))): known for known in _KEYS}
-    spellings |= {known: known for known in _KEYS} | OTHER_NAMES
-    close = difflib.get_close_matches(key, spellings, n=1, cutoff=0.75)
-    return (
-        f"Did you mean {spellings[close[0]]}?"
-        if close
-        else "A key is a setting's long flag: see specdec generate --help."
-    )
+    close = nearest_key(key, _KEYS)
+    return f"Did you mean {close}?" if close else "A key is a setting's long flag: see specdec generate --help."

@@ -45,7 +45,7 @@ class MatchRule:
             return self._propose(replace(self.sampler, guide=None), draft_logits, history)
 
     def _propose(self, sampler: Sampler, draft_logits: Logits, history: History) -> Proposal:
-        return _best_ranked(sampler.forecast(draft_logits, history, foresee=True))
+        return _best_ranked(sampler.forecast(draft_logits, history, shared_noise=True))
 
     def judge(self, target_logits: Logits, history: History, guesses: Sequence[Node]) -> Verdict:
         token = self.sampler.pick(target_logits, history)
@@ -79,7 +79,7 @@ class RejectionRule(MatchRule):
     """Accept with probability min(1, target / draft), or else sample the residual. Keeps the target's distribution."""
 
     def _propose(self, sampler: Sampler, draft_logits: Logits, history: History) -> Proposal:
-        ranked = sampler.forecast(draft_logits, history, foresee=False)
+        ranked = sampler.forecast(draft_logits, history, shared_noise=False)
         if sampler.temp == 0:
             return _best_ranked(ranked)
         draft = sampler.distribution(draft_logits, history)
@@ -96,9 +96,11 @@ class RejectionRule(MatchRule):
             target = residual(target, draft)  # A sibling is judged against what the rejection left.
         return Verdict(self._draw(target, "residual", history))
 
-    def _draw(self, distribution: Distribution, stream: noise.Stream, history: History) -> int:
+    def _draw(self, distribution: Distribution, purpose: noise.Purpose, history: History) -> int:
         tokens, probs = distribution
-        return int(tokens[(probs * np.exp(noise.gumbel(self.sampler.seed, stream, history.position, tokens))).argmax()])
+        return int(
+            tokens[(probs * np.exp(noise.gumbel(self.sampler.seed, purpose, history.position, tokens))).argmax()]
+        )
 
 
 def residual(target: Distribution, draft: Distribution) -> Distribution:

@@ -7,12 +7,12 @@ import numpy as np
 
 # Relative errors, as standard deviations.
 TIMING_NOISE = 0.10  # Of one pass.
-LEVEL_DOUBT = 0.25  # Of a stored table as a whole: the machine may be busier than it was.
-SLOPE_DOUBT = 0.08  # Of what a doubling of the width adds.
-WIDTH_DOUBT = 0.08  # Of one width against its neighbours.
-CONTEXT_DOUBTS = (0.3, 0.06)
+LEVEL_STDDEV = 0.25  # Of a stored table as a whole: the machine may be busier than it was.
+SLOPE_STDDEV = 0.08  # Of what a doubling of the width adds.
+WIDTH_STDDEV = 0.08  # Of one width against its neighbours.
+CONTEXT_STDDEVS = (0.3, 0.06)
 LEVEL_DRIFT = 0.03  # From one pass to the next.
-SHAPE_DRIFT = 0.002  # The share of the first doubt about the shape that comes back with each pass.
+SHAPE_DRIFT = 0.002  # The share of the prior variance about the shape that comes back with each pass.
 
 CONTEXT_SCALE = 1000  # Tokens.
 LEAST_GROWTH, USUAL_GROWTH, MOST_GROWTH = (0.0, -0.2), (0.4, 0.0), (1.5, 0.2)
@@ -20,7 +20,7 @@ SURPRISE = 2.5  # Standard deviations.
 SLOW_PASSES_BELIEVED = 3
 EVIDENCE_KEPT = 1 - 1 / 500  # From one round to the next.
 MIN_EVIDENCE, MAX_EVIDENCE = 0.5, 4
-TELLING_PROMPT = 32  # Tokens. A shorter one costs what a pass of its width does.
+MIN_TIMED_PROMPT = 32  # Tokens. A shorter one costs what a pass of its width does.
 PROMPT_SHARE_RANGE = (0.01, 1.0)
 
 
@@ -44,10 +44,12 @@ class CostTable:
         self._doublings = np.log2(self.widths)
         self._state = np.array([*np.log([base[width] for width in self.widths]), *growth])
         self._level = np.pad(np.ones((len(base), len(base))), (0, 2))
-        shape = SLOPE_DOUBT**2 * np.minimum.outer(self._doublings, self._doublings) + WIDTH_DOUBT**2 * np.eye(len(base))
+        shape = SLOPE_STDDEV**2 * np.minimum.outer(self._doublings, self._doublings) + WIDTH_STDDEV**2 * np.eye(
+            len(base)
+        )
         self._drift = LEVEL_DRIFT**2 * self._level + SHAPE_DRIFT * np.pad(shape, (0, 2))
-        self._covariance = LEVEL_DOUBT**2 * self._level + np.pad(shape, (0, 2))
-        self._covariance[-2:, -2:] = np.diag(np.square(CONTEXT_DOUBTS))
+        self._covariance = LEVEL_STDDEV**2 * self._level + np.pad(shape, (0, 2))
+        self._covariance[-2:, -2:] = np.diag(np.square(CONTEXT_STDDEVS))
         self._slow_streak = dict.fromkeys(self.widths, 0)
 
     @property
@@ -69,7 +71,7 @@ class CostTable:
         self._evidence *= EVIDENCE_KEPT
 
     def as_stored(self) -> "CostTable":
-        """A copy with the doubts that a new process starts with."""
+        """A copy with the uncertainty that a new process starts with."""
         evidence = dict(zip(self.widths, self._evidence.tolist(), strict=True))
         return CostTable(self.base, self.growth, evidence, self.prompt_share)
 
@@ -99,7 +101,7 @@ class CostTable:
         return self.prompt_share * tokens * self.seconds(max(0, length - tokens // 2))[-1] / self.widths[-1]
 
     def observe_prompt(self, tokens: int, length: int, seconds: float) -> None:
-        if tokens >= TELLING_PROMPT:
+        if tokens >= MIN_TIMED_PROMPT:
             error = seconds / self.prompt_seconds(tokens, length)
             # Noise only ever slows a pass, so a slow prompt is half believed.
             self.prompt_share = float(np.clip(self.prompt_share * min(error, math.sqrt(error)), *PROMPT_SHARE_RANGE))

@@ -7,18 +7,18 @@ from typing import Literal
 import numpy as np
 from numpy.typing import NDArray
 
-# Streams are independent. "text" decides the output under the default rule; the rest serve rejection sampling.
-Stream = Literal["text", "draft", "test", "residual"]
+# Each has its own numbers. "text" decides the output under the default rule; the rest serve rejection sampling.
+Purpose = Literal["text", "draft", "test", "residual"]
 
 
-def _keys(seed: int, stream: Stream, position: int) -> tuple[int, int]:
-    digest = hashlib.blake2s(struct.pack("<QQ", seed, position), digest_size=8, person=stream.encode()).digest()
+def _keys(seed: int, purpose: Purpose, position: int) -> tuple[int, int]:
+    digest = hashlib.blake2s(struct.pack("<QQ", seed, position), digest_size=8, person=purpose.encode()).digest()
     return struct.unpack("<II", digest)
 
 
-def uniform(seed: int, stream: Stream, position: int, tokens: NDArray[np.intp]) -> NDArray[np.float32]:
+def uniform(seed: int, purpose: Purpose, position: int, tokens: NDArray[np.intp]) -> NDArray[np.float32]:
     """One number in (0, 1) for each token, whatever other tokens are asked for with it."""
-    first_key, second_key = _keys(seed, stream, position)
+    first_key, second_key = _keys(seed, purpose, position)
     bits = tokens.astype(np.uint32)
     bits *= np.uint32(0x9E3779B1)
     bits += np.uint32(first_key)
@@ -34,9 +34,9 @@ def uniform(seed: int, stream: Stream, position: int, tokens: NDArray[np.intp]) 
     return values
 
 
-def gumbel(seed: int, stream: Stream, position: int, tokens: NDArray[np.intp]) -> NDArray[np.float32]:
+def gumbel(seed: int, purpose: Purpose, position: int, tokens: NDArray[np.intp]) -> NDArray[np.float32]:
     # The winners are the uniforms near zero, where float32 is finest.
-    values = uniform(seed, stream, position, tokens)
+    values = uniform(seed, purpose, position, tokens)
     np.log1p(np.negative(values, out=values), out=values)
     np.log(np.negative(values, out=values), out=values)
     return np.negative(values, out=values)

@@ -2,7 +2,8 @@
 
 import math
 from collections import Counter
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 
 import numpy as np
 from numpy.typing import NDArray
@@ -38,6 +39,7 @@ class Sampler:
     frequency_penalty: float = 0.0
     seed: int = 0
     suppressed: tuple[int, ...] = ()
+    bias: Mapping[int, float] = field(default_factory=dict)
     guide: Guide | None = None
 
     def pick(self, logits: Logits, history: History) -> int:
@@ -56,10 +58,10 @@ class Sampler:
         tokens = np.flatnonzero(logits >= self._cutoff(logits, logits[top]))
         return Distribution(tokens, _softmax(logits[tokens].astype(np.float64) / self.temp))
 
-    def forecast(self, logits: Logits, history: History, foresee: bool) -> Distribution:
-        """The likeliest few tokens, best first. With `foresee`, the first is the one that `pick` gives."""
+    def forecast(self, logits: Logits, history: History, shared_noise: bool) -> Distribution:
+        """The likeliest few tokens, best first. With `shared_noise`, the first is the one that `pick` gives."""
         logits, top = self._adjust(logits, history, FORECAST_REACH / 2)
-        noisy = foresee and self.temp > 0
+        noisy = shared_noise and self.temp > 0
         cutoff = self._cutoff(logits, logits[top]) if noisy else logits[top]
         tokens = np.flatnonzero(logits >= min(cutoff, logits[top] - FORECAST_REACH))
         scores = logits[tokens]
@@ -80,10 +82,12 @@ class Sampler:
         return scores
 
     def _adjust(self, logits: Logits, history: History, reach: float = 0.0) -> tuple[Logits, int]:
-        """The logits after suppression, penalties and the grammar, and the top token. The input is left as it is."""
+        """The logits after bias, suppression, penalties and the grammar, and the top token. The input is unchanged."""
         penalised = self.repeat_penalty != 1 or self.presence_penalty or self.frequency_penalty
-        if penalised or self.suppressed:
+        if penalised or self.suppressed or self.bias:
             logits = logits.copy()
+            biased = [token for token in self.bias if token < len(logits)]
+            logits[biased] += [self.bias[token] for token in biased]
             logits[[token for token in self.suppressed if token < len(logits)]] = -np.inf
         if penalised:
             counts = Counter(token for token in history.last(self.repeat_last_n) if token < len(logits))

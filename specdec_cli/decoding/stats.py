@@ -10,6 +10,7 @@ class Stats:
     prompt_tokens: int = 0
     cached_tokens: int = 0
     generated_tokens: int = 0  # With the end token.
+    thinking_tokens: int = 0  # Among those.
     target_passes: int = 0  # The prompt counts as one, and yields the first token.
     draft_passes: int = 0
     stage_passes: int = 0
@@ -17,6 +18,8 @@ class Stats:
     accepted: int = 0  # Never the target's own token.
     relaxed: int = 0  # Accepted guesses that the exact rule would have refused.
     paused_tokens: int = 0  # Generated while the draft model was off because it did not pay.
+    accepted_prediction_tokens: int = 0  # Of the prediction, those that appear in the output,
+    rejected_prediction_tokens: int = 0  # and the rest.
     bit_exact: bool = True
     seed: int | None = None  # None when decoding is greedy.
     target_device: str = "CPU"

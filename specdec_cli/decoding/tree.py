@@ -41,7 +41,7 @@ class Node:
 
     path: Path = ()
     source: Source = "target"
-    worth: float = 1.0  # The chance that this guess and all before it are accepted.
+    path_probability: float = 1.0  # The chance that this guess and all before it are accepted.
     drawn_from: Distribution | None = None  # None for a guess picked by rank or by lookup.
     children: list["Node"] = field(default_factory=list)  # Likeliest first.
 
@@ -50,7 +50,7 @@ class Node:
         return self.path[-1]
 
     def add(self, token: int, chance: float, source: Source, drawn_from: Distribution | None = None) -> "Node":
-        child = Node((*self.path, token), source, self.worth * chance, drawn_from)
+        child = Node((*self.path, token), source, self.path_probability * chance, drawn_from)
         self.children.append(child)
         return child
 
@@ -61,11 +61,11 @@ class Node:
             yield from child.descendants()
 
     def keep_best(self, count: int, max_leaves: int) -> None:
-        """Prune to the `count` descendants of most worth that form a tree of at most `max_leaves` leaves."""
+        """Prune to the `count` likeliest descendants that form a tree of at most `max_leaves` leaves."""
         kept: set[Path] = {self.path}
         forked: set[Path] = set()
         leaves = 1
-        for node in by_worth(self.descendants()):
+        for node in by_probability(self.descendants()):
             parent = node.path[:-1]
             branches = parent in forked
             if len(kept) <= count and parent in kept and leaves + branches <= max_leaves:
@@ -76,9 +76,9 @@ class Node:
             node.children = [child for child in node.children if child.path in kept]
 
 
-def by_worth(nodes: Iterable[Node]) -> list[Node]:
-    """The sort is stable, so a parent stays ahead of a child of equal worth."""
-    return sorted(nodes, key=lambda node: -node.worth)
+def by_probability(nodes: Iterable[Node]) -> list[Node]:
+    """The sort is stable, so a parent stays ahead of a child of equal probability."""
+    return sorted(nodes, key=lambda node: -node.path_probability)
 
 
 class Draft(NamedTuple):

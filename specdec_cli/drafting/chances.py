@@ -12,28 +12,28 @@ from specdec_cli.decoding.tree import Distribution, Source
 from specdec_cli.drafting.lookup import COPYING, Match
 from specdec_cli.drafting.track_record import TrackRecord
 
-MAX_LEAD = 6.0
-DRIFT = 0.004  # The share of the first doubt that comes back with each token: a text changes as it goes.
+MAX_LOGIT = 6.0
+DRIFT = 0.004  # The share of the prior variance that comes back with each token: a text changes as it goes.
 RUNNERS_UP = 3
-# The draft's leads at the start of a run. They are hopeful, since a draft that never starts is never judged.
-TYPICAL_LEADS = (0.3, -0.8, 1.5, 0.0, 6.0, 3.0, 6.0, 6.0, 5.0, 6.0)
+# The draft's logits at the start of a run. They are hopeful, since a draft that never starts is never judged.
+TYPICAL_LOGITS = (0.3, -0.8, 1.5, 0.0, 6.0, 3.0, 6.0, 6.0, 5.0, 6.0)
 RECENT_TOKENS = 64
 FIRST_LOST, LOST_RANGE = -4.0, (-9.0, 2.5)
 RIGHT_WHEN_LOST = 0.05
 MOST_EXPECTED = 0.85  # Even a good draft is sometimes sure and wrong.
-# Each pair is a first weight and its doubt, in the order of the features. `python -m tools.fit` gives the weights.
+# For each feature, a first weight and its standard deviation. `python -m tools.fit` gives the weights.
 PRIORS = {
     "forced": ((2.5, 1.0), (-1.5, 1.0)),
     "match": (
-        (0.1, 0.3),
-        (0.45, 0.15),
-        (-0.7, 0.2),
-        (2.4, 0.4),
-        (1.4, 0.2),
-        (-1.2, 0.2),
-        (0.0, 0.3),
-        (-0.2, 0.3),
-        (1.5, 0.6),
+        (0.1, 0.3),  # The intercept.
+        (0.45, 0.15),  # The log of the match's length.
+        (-0.7, 0.2),  # Whether that length is 1.
+        (2.4, 0.4),  # The hit rate of recent matches.
+        (1.4, 0.2),  # The log of the number of places that agree,
+        (-1.2, 0.2),  # and of those that disagree.
+        (0.0, 0.3),  # Whether it resumes a copy.
+        (-0.2, 0.3),  # Whether it is in the answer.
+        (1.5, 0.6),  # Whether it carries on in the prediction.
     ),
     "draft": ((0.3, 0.4), (1.1, 0.15)),
     "agreed": ((0.2, 0.3), (1.0, 0.1), (0.25, 0.1)),
@@ -43,10 +43,10 @@ PRIORS = {
 }
 FIRST_RECORD = TrackRecord(
     {name: [weight for weight, _ in prior] for name, prior in PRIORS.items() if name not in ("forced", "match")},
-    sorted(TYPICAL_LEADS),
+    sorted(TYPICAL_LOGITS),
     FIRST_LOST,
 )
-TELLING_TOKENS = 256  # A run of this many counts for as much as the record before it.
+RECORD_WEIGHT_TOKENS = 256  # A run of this many counts for as much as the record before it.
 FORGOTTEN = 0.1  # Of the record, in a run that never asks the draft: a poor record must not keep it idle for good.
 
 
@@ -67,23 +67,23 @@ class Guess(NamedTuple):
 class OnlineLogistic:
     """Logistic regression with a Gaussian belief about its weights: it learns fast where it has seen little."""
 
-    def __init__(self, *weights_and_doubts: tuple[float, float]) -> None:
-        self.weights = [weight for weight, _ in weights_and_doubts]
-        self._first_doubt = np.diag([doubt**2 for _, doubt in weights_and_doubts])
-        self._doubt = self._first_doubt.copy()
+    def __init__(self, *priors: tuple[float, float]) -> None:
+        self.weights = [weight for weight, _ in priors]
+        self._prior_covariance = np.diag([stddev**2 for _, stddev in priors])
+        self._covariance = self._prior_covariance.copy()
 
     def logit(self, features: Sequence[float]) -> float:
         return sum(weight * feature for weight, feature in zip(self.weights, features, strict=True))
 
     def learn(self, features: Sequence[float], happened: bool) -> None:
         chance = _sigmoid(self.logit(features))
-        self._doubt += DRIFT * (self._first_doubt - self._doubt)
-        direction = self._doubt @ features
+        self._covariance += DRIFT * (self._prior_covariance - self._covariance)
+        direction = self._covariance @ features
         # A floor under the curvature keeps one surprise from throwing the weights far.
         curvature = max(chance * (1 - chance), abs(happened - chance) / 4)
         shrink = 1 / (1 + curvature * (direction @ features))
         self.weights = (self.weights + direction * (shrink * (happened - chance))).tolist()
-        self._doubt -= np.outer(direction, direction * (curvature * shrink))
+        self._covariance -= np.outer(direction, direction * (curvature * shrink))
 
 
 class _Question(NamedTuple):
@@ -108,8 +108,8 @@ class Chances:
         self._judged = 0  # Tokens that the draft was judged on.
         self._hit_rate = 0.4  # Of recent matches.
         self._recent: deque[tuple[float, float | None, bool]] = deque(maxlen=RECENT_TOKENS)
-        ranks = np.argsort(TYPICAL_LEADS, kind="stable").argsort()
-        self._recent.extend((record.leads[rank], None, False) for rank in ranks)
+        ranks = np.argsort(TYPICAL_LOGITS, kind="stable").argsort()
+        self._recent.extend((record.logits[rank], None, False) for rank in ranks)
         self._recent_runs: NDArray[np.float64] | None = None
 
     @property
@@ -119,12 +119,12 @@ class Chances:
     def updated_record(self) -> TrackRecord:
         if not self._judged:
             return self._record.towards(FIRST_RECORD, FORGOTTEN)
-        count = len(TYPICAL_LEADS)
-        leads = np.quantile([lead for lead, _, _ in self._recent], (np.arange(count) + 0.5) / count).tolist()
+        count = len(TYPICAL_LOGITS)
+        logits = np.quantile([logit for logit, _, _ in self._recent], (np.arange(count) + 0.5) / count).tolist()
         weights = {name: self.models[name].weights for name in self._record.weights}
         # A draft that was lost on one text gets a fair trial on the next.
-        this_run = TrackRecord(weights, leads, min(self._lost, FIRST_LOST))
-        return self._record.towards(this_run, self._judged / (self._judged + TELLING_TOKENS))
+        this_run = TrackRecord(weights, logits, min(self._lost, FIRST_LOST))
+        return self._record.towards(this_run, self._judged / (self._judged + RECORD_WEIGHT_TOKENS))
 
     def guesses(self, evidence: Evidence) -> list[Guess]:
         """Likeliest first. The chances add up to less than one."""
@@ -152,14 +152,14 @@ class Chances:
         match, ranked, _ = evidence
         assert ranked is not None
         questions = self._questions(evidence)
-        lead, top = _lead(ranked.probs[0]), int(ranked.tokens[0])
+        logit, top = _logit(ranked.probs[0]), int(ranked.tokens[0])
         match_logit = self._match.logit(self._match_features(match)) if match else None
-        self._recent.append((lead, match_logit, match is not None and match.token == top))
+        self._recent.append((logit, match_logit, match is not None and match.token == top))
         self._recent_runs = None
         self._judged += 1
-        if self._judged % 2 and self._judged < 2 * len(TYPICAL_LEADS):
-            self._recent.popleft()  # A typical lead makes way for two real ones.
-        expected = min(MOST_EXPECTED, _sigmoid(self._draft.logit((1, lead))))
+        if self._judged % 2 and self._judged < 2 * len(TYPICAL_LOGITS):
+            self._recent.popleft()  # A typical logit makes way for two real ones.
+        expected = min(MOST_EXPECTED, _sigmoid(self._draft.logit((1, logit))))
         lost = self._lost + math.log(
             RIGHT_WHEN_LOST / expected if top == token else (1 - RIGHT_WHEN_LOST) / (1 - expected)
         )
@@ -168,13 +168,13 @@ class Chances:
             return
         self._learn(questions, token)
         if match:
-            self._draft.learn((1, lead), top == token)
+            self._draft.learn((1, logit), top == token)
 
     def recent_draft_runs(self, length: int) -> NDArray[np.float64]:
         """Each row holds the chances of the draft's best guess at consecutive recent tokens, by what is known now."""
         if self._recent_runs is None:
-            lead, match_logit, agrees = np.array(self._recent, np.float64).T
-            alone = self._draft.weights[0] + self._draft.weights[1] * lead
+            logit, match_logit, agrees = np.array(self._recent, np.float64).T
+            alone = self._draft.weights[0] + self._draft.weights[1] * logit
             features = np.stack([np.ones_like(alone), alone, match_logit])
             with_match = np.where(agrees, self._agreed.weights @ features, self._disputed.weights @ features)
             chances = self._trust / (1 + np.exp(-np.where(np.isnan(match_logit), alone, with_match)))
@@ -202,24 +202,24 @@ class Chances:
         tokens, probs = ranked.tokens.tolist(), ranked.probs.tolist()
         match_logit = self._match.logit(self._match_features(match)) if match else None
         agrees = match is not None and match.token == tokens[0]
-        questions = [_Question(tokens[0], "draft", *self._top_question(_lead(probs[0]), match_logit, agrees))]
+        questions = [_Question(tokens[0], "draft", *self._top_question(_logit(probs[0]), match_logit, agrees))]
         left = max(1 - probs[0], 1e-6)
         if match and match_logit is not None and not agrees:
             share = probs[tokens.index(match.token)] / left if match.token in tokens else 0.01
-            questions.append(_Question(match.token, "lookup", self._overruled_match, (1, match_logit, _lead(share))))
+            questions.append(_Question(match.token, "lookup", self._overruled_match, (1, match_logit, _logit(share))))
         for token, prob in zip(tokens[1 : 1 + RUNNERS_UP], probs[1:], strict=False):
             if match is None or token != match.token:
-                questions.append(_Question(token, "draft", self._runner_up, (1, _lead(prob / left))))
+                questions.append(_Question(token, "draft", self._runner_up, (1, _logit(prob / left))))
             left = max(left - prob, 1e-6)
         return questions
 
     def _top_question(
-        self, lead: float, match_logit: float | None, agrees: bool
+        self, logit: float, match_logit: float | None, agrees: bool
     ) -> tuple[OnlineLogistic, Sequence[float]]:
         if match_logit is None:
-            return self._draft, (1, lead)
+            return self._draft, (1, logit)
         # Built on the draft's own calibration, so that a useless draft is found out once and not three times.
-        return self._agreed if agrees else self._disputed, (1, self._draft.logit((1, lead)), match_logit)
+        return self._agreed if agrees else self._disputed, (1, self._draft.logit((1, logit)), match_logit)
 
     def _match_features(self, match: Match) -> Sequence[float]:
         return (
@@ -235,10 +235,10 @@ class Chances:
         )
 
 
-def _lead(probability: float) -> float:
+def _logit(probability: float) -> float:
     """Log-odds, clipped."""
     odds = max(probability, 1e-9) / max(1 - probability, 1e-9)
-    return max(-MAX_LEAD, min(MAX_LEAD, math.log(odds)))
+    return max(-MAX_LOGIT, min(MAX_LOGIT, math.log(odds)))
 
 
 def _sigmoid(logit: float) -> float:

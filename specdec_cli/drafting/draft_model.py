@@ -1,17 +1,50 @@
 """A small model as a source of guesses. It reads the text only when it is asked, and remembers what it has said."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
 from specdec_cli.decoding.acceptance import MatchRule, Proposal
 from specdec_cli.decoding.model import COMMITTED, MAX_OPEN_ROWS, Logits, known_tokens
 from specdec_cli.decoding.timed_model import TimedModel
 from specdec_cli.decoding.tree import History, Path
+from specdec_cli.drafting.drafter import GUESS_ROOM, Drafter, Drafting, LoadedDraft, OpenModel
+from specdec_cli.llama.gguf.header import Header
+from specdec_cli.llama.gguf.pairing import why_not_a_draft, why_not_a_model
+from specdec_cli.llama.weights import Weights
+from specdec_cli.reporting import Reporter
 
 FOLDED_ROWS = 8  # At most this many unread tokens lead a draft step. More are read first, without logits.
-GUESS_ROOM = 32  # Kept free at the end of the model's context.
 
 
-class DraftModel:
+class LoadedDraftModel(LoadedDraft):
+    llama_server_type = "draft-simple"
+
+    def __init__(self, weights: Weights, context_limit: int, open_model: OpenModel) -> None:
+        is_too_small = 0 < weights.trained_context < context_limit
+        self.loaded = open_model(weights, weights.trained_context if is_too_small else context_limit + GUESS_ROOM)
+        self.weights, self.fingerprint = weights, self.loaded.fingerprint
+
+    @staticmethod
+    def is_its_kind(target: Header, draft: Header) -> bool:
+        return True
+
+    @staticmethod
+    def why_unfit(target: Header, draft: Header) -> str | None:
+        return why_not_a_model(draft) or why_not_a_draft(target, draft)
+
+    def get_ready(self, reporter: Reporter) -> None:
+        self.loaded.calibration("draft", reporter)
+
+    def start(self, drafting: Drafting, name: str) -> Drafter:
+        timed = self.loaded.start_run("draft", drafting.context)
+        return DraftModel(timed, drafting.rule, drafting.prompt, drafting.vocabulary.size, name)
+
+    def close(self) -> None:
+        self.loaded.close()
+
+
+class DraftModel(Drafter):
+    can_fall_behind = True
+
     def __init__(
         self,
         timed: TimedModel,
@@ -21,8 +54,8 @@ class DraftModel:
         name: str = "draft",
     ) -> None:
         self.timed = timed
+        self.costs, self.max_leaves = timed.costs, timed.model.max_leaves
         self.proposals: dict[Path, Proposal] = {}  # What follows the text and each path.
-        self.passes = 0
         self._model = timed.model
         self._rule = rule
         self._name = name
@@ -50,11 +83,6 @@ class DraftModel:
         return self._has_read_prompt
 
     @property
-    def unread(self) -> int:
-        """Tokens that must be read before the next guess, the newest included."""
-        return self.unread_of_prompt + self.unread_after_prompt
-
-    @property
     def unread_after_prompt(self) -> int:
         if self._rows:
             return 0
@@ -68,11 +96,6 @@ class DraftModel:
         if self._has_read_prompt:
             return 0
         return self._window_size() if self._outgrows_context() else self._model.unread(self._prompt)
-
-    def missing_rows(self, paths: Iterable[Path]) -> list[Path]:
-        """The paths, and their beginnings, that the model has not been fed, parents first."""
-        wanted = {path[:length]: None for path in paths for length in range(1, len(path) + 1)}
-        return [path for path in wanted if path not in self._rows]
 
     def has_room_for(self, paths: Sequence[Path]) -> bool:
         missing = self.missing_rows(paths)

@@ -6,9 +6,9 @@ from specdec_cli.decoding.costs import CostTable
 from specdec_cli.drafting.prices import Prices
 
 SHARE_OF_TIME = 0.015
-HOPE = 0.4  # A width that no live pass has timed may cost this share of what the table says.
-MIN_HOPED_GAIN = 0.3  # Tokens.
-TELLING_WIDTH = 4
+BEST_CASE_SHARE = 0.4  # A width that no live pass has timed may cost this share of what the table says.
+MIN_BEST_CASE_GAIN = 0.3  # Tokens.
+TRIAL_ROWS = 4
 
 
 class Exploration:
@@ -34,9 +34,9 @@ class Exploration:
             loss = values[best] - values[count]
             if loss > prices.rate * self._seconds:
                 break
-            hoped = max(HOPE * prices.seconds[count], prices.seconds[0] if count else 0)
-            hoped_gain = prices.rate * (prices.seconds[count] - hoped) - loss
-            if hoped_gain > MIN_HOPED_GAIN and self._costs.is_untimed(prices.widths[count]):
+            best_case = max(BEST_CASE_SHARE * prices.seconds[count], prices.seconds[0] if count else 0)
+            best_case_gain = prices.rate * (prices.seconds[count] - best_case) - loss
+            if best_case_gain > MIN_BEST_CASE_GAIN and self._costs.is_untimed(prices.widths[count]):
                 self.spend(loss / prices.rate)
                 return count
         return best
@@ -47,5 +47,5 @@ class Exploration:
         narrowest = next(width for width in costs.widths if width >= pending)
         if costs.is_untimed(narrowest):
             return narrowest
-        wide = max(width for width in costs.widths if width <= max(narrowest, TELLING_WIDTH))
+        wide = max(width for width in costs.widths if width <= max(narrowest, TRIAL_ROWS))
         return wide if costs.is_untimed(wide) and self.spend(prices.plain_seconds) else prices.widths[0]

@@ -1,14 +1,100 @@
-"""A target's multi-token prediction head, made to look like a draft model that is never behind."""
+"""A target's multi-token prediction (MTP) head as a drafter. It sees the target's hidden rows, so is never behind."""
 
+import statistics
+import time
 from collections.abc import Sequence
 
 import numpy as np
 
+from specdec_cli.decoding.costs import CostTable
 from specdec_cli.decoding.model import COMMITTED, MAX_WIDTH, Logits, known_tokens
+from specdec_cli.decoding.tree import History, Path
+from specdec_cli.drafting.drafter import GUESS_ROOM, Drafter, Drafting, LoadedDraft, OpenModel
 from specdec_cli.llama.context import Hidden
+from specdec_cli.llama.gguf import heads
+from specdec_cli.llama.gguf.header import Header
+from specdec_cli.llama.gguf.pairing import why_not_a_draft
 from specdec_cli.llama.model import LlamaModel
+from specdec_cli.llama.placement.fingerprint import fingerprint
+from specdec_cli.llama.placement.probe import ONE_ROW_SAMPLES, Calibration
+from specdec_cli.llama.placement.stored_costs import Calibrations
 from specdec_cli.llama.weights import Weights
-from specdec_cli.reporting import Advance
+from specdec_cli.reporting import Reporter
+
+
+class LoadedMtpHead(LoadedDraft):
+    llama_server_type, is_mtp_head = "draft-mtp", True
+
+    def __init__(self, weights: Weights, context_limit: int, open_model: OpenModel) -> None:
+        self.weights = weights
+        self.fingerprint = fingerprint(weights.header, weights.placement)
+        self.head = MtpHead(weights, context_limit + GUESS_ROOM)
+        self.follower = self.head.follow
+        self._calibrations = Calibrations(self.fingerprint)
+
+    @staticmethod
+    def is_its_kind(target: Header, draft: Header) -> bool:
+        return heads.is_head_only(draft)
+
+    @staticmethod
+    def why_unfit(target: Header, draft: Header) -> str | None:
+        return heads.why_not_the_head_of(target, draft) or why_not_a_draft(target, draft)
+
+    def get_ready(self, reporter: Reporter) -> None:
+        self._calibrations.get("head", self._probe)
+
+    def start(self, drafting: Drafting, name: str) -> Drafter:
+        costs = self._calibrations.get("head", self._probe).costs
+        return MtpDrafter(self.head, costs if drafting.context.learn else costs.as_stored(), drafting)
+
+    def close(self) -> None:
+        self._calibrations.save()
+        self.head.close()
+
+    def _probe(self) -> Calibration:
+        self.head.follow(0, [0], np.zeros((1, self.weights.hidden_size), np.float32))
+        seconds = []
+        for _ in range(ONE_ROW_SAMPLES):
+            started = time.perf_counter()
+            self.head.step(0)
+            seconds.append(time.perf_counter() - started)
+        return Calibration(CostTable({1: statistics.median(seconds)}), bit_exact=False)
+
+
+class MtpDrafter(Drafter):
+    def __init__(self, head: "MtpHead", costs: CostTable, drafting: Drafting) -> None:
+        self.costs = costs
+        self.proposals = {}
+        self._head = head
+        self._drafting = drafting
+        self._text, self._length = drafting.prompt, len(drafting.prompt)
+
+    def follow(self, text: Sequence[int]) -> None:
+        self._head.drop_guesses()
+        self._text, self._length, self.proposals = text, len(text), {}
+
+    def has_room_for(self, paths: Sequence[Path]) -> bool:
+        """It holds one chain."""
+        longest = max([*paths, *self.proposals], key=len)
+        return len(longest) < GUESS_ROOM and all(longest[: len(path)] == path for path in (*paths, *self.proposals))
+
+    def forecast(self, paths: Sequence[Path]) -> None:
+        for path in [()] * (() not in self.proposals) + self.missing_rows(paths):
+            logits = self._step(path[-1] if path else self._text[self._length - 1])[: self._drafting.vocabulary.size]
+            self.proposals[path] = self._drafting.rule.propose(logits, History(self._text, self._length, path))
+
+    def time_a_pass(self) -> None:
+        self._step(0)
+        self.follow(self._text)
+
+    def _step(self, token: int) -> Logits:
+        started = time.perf_counter()
+        logits = self._head.step(known_tokens([token], self._head.vocabulary_size)[0])
+        seconds = time.perf_counter() - started
+        self.passes += 1
+        self._drafting.context.stats.model_seconds += seconds
+        self.costs.observe(1, self._length, seconds)
+        return logits
 
 
 class MtpHead:
@@ -18,24 +104,19 @@ class MtpHead:
     Rows of the text wait in a queue and lead the next step, which saves a pass in each round.
     """
 
-    max_leaves = 1
-    replays_on_rejection = False
-
     def __init__(self, weights: Weights, context_limit: int) -> None:
-        self.weights = weights
         self.vocabulary_size = weights.vocabulary.size
-        self.context_limit = context_limit
         self.length = 0
         self._model = LlamaModel(weights, context_limit, is_target=False, mtp_head=True)
         self._first_position = 0  # Above zero when the target took the beginning of its prompt from a cache.
         self._queue: list[tuple[int, Hidden]] = []
-        self._no_hidden = np.zeros(weights.hidden_width, np.float32)
+        self._no_hidden = np.zeros(weights.hidden_size, np.float32)
         self._after_text = self._after_guess = self._no_hidden
         self._open_rows = 0
 
     def follow(self, start: int, tokens: Sequence[int], hidden: Hidden) -> None:
         """Take rows that the target has accepted."""
-        self.commit([])
+        self.drop_guesses()
         if not self._first_position <= start <= self.length or start == 0:
             self._keep(0)
             self._first_position = start
@@ -50,27 +131,21 @@ class MtpHead:
         while len(self._queue) >= MAX_WIDTH:
             self._feed_queue(outputs=0)
 
-    def unread(self, prompt: Sequence[int]) -> int:
-        return 0
-
-    def prefill(self, prompt: Sequence[int], advance: Advance) -> Logits:
-        """The head has followed the target through the prompt. Nobody asks it about the first token."""
-        return np.zeros(self.vocabulary_size, np.float32)
-
-    def extend(self, tokens: Sequence[int], parents: Sequence[int], width: int, outputs: int) -> Logits:
-        (token,) = tokens
+    def step(self, token: int) -> Logits:
+        """Feed the text's newest token or, after that, one more guess. Returns the logits that follow it."""
         if self._open_rows:
-            logits = self._model.extend([token], [self._open_rows - 2], 1, outputs, self._after_guess[None])
+            logits = self._model.extend([token], [self._open_rows - 2], 1, 1, self._after_guess[None])
         else:
             self._keep(self.length - self._first_position)
             self._queue.append((token, self._after_text))
-            logits = self._feed_queue(outputs)
+            logits = self._feed_queue(outputs=1)
         self._after_guess = self._model.context.hidden_rows()[-1]
         self._open_rows += 1
-        return logits
+        row: Logits = logits[0]
+        return row
 
-    def commit(self, path: Sequence[int]) -> None:
-        """Guesses are dropped even when they were right: the target's hidden rows replace the head's own."""
+    def drop_guesses(self) -> None:
+        """Even those that were right: the target's hidden rows replace the head's own."""
         self._model.commit([])
         self._open_rows = 0
 

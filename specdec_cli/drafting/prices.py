@@ -5,6 +5,7 @@ from functools import cached_property
 import numpy as np
 from numpy.typing import NDArray
 
+from specdec_cli.decoding.costs import CostTable
 from specdec_cli.decoding.timed_model import TimedModel
 from specdec_cli.decoding.tree import Room
 
@@ -41,23 +42,25 @@ class Prices:
         """What a guess costs in a pass that is already wide. The first few may be free, and say nothing of that."""
         return self.of_guesses[-1] / max(1, len(self.of_guesses) - 1)
 
-    def values(self, worths: NDArray[np.float64]) -> NDArray[np.float64]:
+    def values(self, probabilities: NDArray[np.float64]) -> NDArray[np.float64]:
         """The gain over plain decoding from verifying the first one, two... of these guesses. Each row is a draft."""
-        count = worths.shape[-1]
-        gains = worths.cumsum(axis=-1)
+        count = probabilities.shape[-1]
+        gains = probabilities.cumsum(axis=-1)
         values: NDArray[np.float64] = gains - self.of_guesses[1 : count + 1]
         if self._replays:
             # Unless every row is accepted, and padding never is, those that were must be fed again.
             rows = self._pending + np.arange(1, count + 1)
-            values -= self._row_price * (self._pending + gains - worths * rows * (rows == self.widths[1 : count + 1]))
+            values -= self._row_price * (
+                self._pending + gains - probabilities * rows * (rows == self.widths[1 : count + 1])
+            )
         return values
 
-    def of_prompt(self, draft: TimedModel, tokens: int) -> float:
-        return self.rate * draft.costs.prompt_seconds(tokens, self._context) if tokens else 0.0
+    def of_prompt(self, costs: CostTable, tokens: int) -> float:
+        return self.rate * costs.prompt_seconds(tokens, self._context) if tokens else 0.0
 
-    def of_draft_rows(self, draft: TimedModel, rows: int) -> float:
+    def of_draft_rows(self, costs: CostTable, rows: int) -> float:
         """Feeding a draft model this many rows, in passes as wide as it takes."""
-        full_passes, rest = divmod(rows, draft.costs.widths[-1])
+        full_passes, rest = divmod(rows, costs.widths[-1])
         if not self._draft_seconds:  # A width that seems dearer than a wider one would never be timed again.
-            self._draft_seconds = [0.0, *(seconds for seconds, _ in draft.costs.cheapest(self._context)[1:])]
+            self._draft_seconds = [0.0, *(seconds for seconds, _ in costs.cheapest(self._context)[1:])]
         return self.rate * (full_passes * self._draft_seconds[-1] + self._draft_seconds[rest])

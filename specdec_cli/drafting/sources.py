@@ -7,7 +7,7 @@ from functools import cached_property
 from specdec_cli.decoding.constraint import Guide
 from specdec_cli.decoding.tree import History, Node, Path
 from specdec_cli.drafting.chances import FIRST_RECORD, Chances, Evidence, Guess
-from specdec_cli.drafting.draft_model import DraftModel
+from specdec_cli.drafting.drafter import Drafter
 from specdec_cli.drafting.lookup import Lookup, Match
 from specdec_cli.drafting.track_record import TrackRecord
 
@@ -20,8 +20,8 @@ class Sources:
         self,
         prompt: Sequence[int],
         is_end: Callable[[int], bool],
-        draft: DraftModel | None = None,
-        stage: DraftModel | None = None,
+        draft: Drafter | None = None,
+        stage: Drafter | None = None,
         prediction: Sequence[int] = (),
         guide: Guide | None = None,
         record: TrackRecord = FIRST_RECORD,
@@ -72,12 +72,12 @@ class Sources:
         evidence = self._evidence[path]._replace(ranked=proposal.ranked) if proposal else self._evidence[path]
         return [guess for guess in self.chances.guesses(evidence) if not self.is_end(guess.token)]
 
-    def grow(self, node: Node, min_worth: float, max_depth: int, ask_draft: bool = True) -> None:
-        """Replace what is below the node with every known guess of at least this worth."""
+    def grow(self, node: Node, min_probability: float, max_depth: int, ask_draft: bool = True) -> None:
+        """Replace what is below the node with every known guess of at least this path probability."""
         node.children = []
         for token, chance, source in self.guesses(node.path, ask_draft) if len(node.path) < max_depth else ():
-            if node.worth * chance >= min_worth:
-                self.grow(node.add(token, chance, source), min_worth, max_depth, ask_draft)
+            if node.path_probability * chance >= min_probability:
+                self.grow(node.add(token, chance, source), min_probability, max_depth, ask_draft)
 
     def rows_for_audit(self) -> int:
         """How many rows the draft would be fed; none while there is too little new text to judge it by."""

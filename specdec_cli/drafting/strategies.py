@@ -3,18 +3,18 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
-from specdec_cli.config.options import TREES, Settings
+from specdec_cli.config.options import TREES, DraftOptions
 from specdec_cli.decoding.loop import Strategy
 from specdec_cli.decoding.timed_model import TimedModel
-from specdec_cli.decoding.tree import Draft, Node, Path, Room, by_worth
-from specdec_cli.drafting.draft_model import DraftModel
+from specdec_cli.decoding.tree import Draft, Node, Path, Room, by_probability
+from specdec_cli.drafting.drafter import Drafter
 from specdec_cli.drafting.planner import Planner
 from specdec_cli.drafting.sources import Sources
 
 FIXED_LENGTH = 3
 THRESHOLD_STEP = 0.05
 THRESHOLD_RANGE = (0.05, 0.95)
-MIN_EXPANDED_WORTH = 0.15  # Of the best node on the same level of a tree.
+MIN_EXPANDED_SHARE = 0.15  # Of the best node on the same level of a tree.
 MAX_STAGED_ROWS = 48
 
 
@@ -42,7 +42,7 @@ class Fixed:
 
     def propose(self, text: Sequence[int], room: Room) -> Draft:
         self.sources.follow(text, learn=False)
-        return _chain(self.sources, min(self.length, room.depth), min_worth=0)
+        return _chain(self.sources, min(self.length, room.depth), min_probability=0)
 
 
 @dataclass
@@ -71,8 +71,8 @@ class Tree:
 
     def propose(self, text: Sequence[int], room: Room) -> Draft:
         self.sources.follow(text, learn=self.staged and not self.sources.stage)
-        draft, root = _draft_model(self.sources), Node()
-        width = min(self.width, room.leaves, draft.timed.model.max_leaves)
+        draft, root = _drafter(self.sources), Node()
+        width = min(self.width, room.leaves, draft.max_leaves)
         depth, level, fed = min(self.depth, room.depth), [root], 0
         for _ in range(depth):
             paths = [node.path for node in level]
@@ -86,20 +86,20 @@ class Tree:
         root.keep_best(min(room.guesses, self.width * self.depth), room.leaves)
         return Draft(root)
 
-    def _next_level(self, draft: DraftModel, level: Sequence[Node], width: int) -> list[Node]:
+    def _next_level(self, draft: Drafter, level: Sequence[Node], width: int) -> list[Node]:
         children = []
         for node in level:
             tokens, probs = draft.proposals[node.path].ranked
             children += [
                 node.add(int(token), float(prob), "draft") for token, prob in zip(tokens[:width], probs, strict=False)
             ]
-        best = by_worth(children)[:width]
-        floor = MIN_EXPANDED_WORTH * best[0].worth
-        return [node for node in best if node.worth >= floor and not self.sources.is_end(node.token)]
+        best = by_probability(children)[:width]
+        floor = MIN_EXPANDED_SHARE * best[0].path_probability
+        return [node for node in best if node.path_probability >= floor and not self.sources.is_end(node.token)]
 
     def _riders(self, level: Sequence[Node], depth: int) -> list[Path]:
         """Guesses at the draft's own guesses. Where one is right, a later level needs no draft pass."""
-        if _draft_model(self.sources).timed.model.max_leaves == 1:
+        if _drafter(self.sources).max_leaves == 1:
             return []
         stage, paths = self.sources.stage, [node.path for node in level]
         for _ in range(depth - 1 - len(paths[0])):
@@ -118,11 +118,11 @@ class Tree:
         return paths
 
 
-def _chain(sources: Sources, depth: int, min_worth: float) -> Draft:
+def _chain(sources: Sources, depth: int, min_probability: float) -> Draft:
     """A guess is kept once it is drawn. Rejection sampling would be biased if keeping it depended on the draw."""
-    draft, root = _draft_model(sources), Node()
+    draft, root = _drafter(sources), Node()
     tip = root
-    while len(tip.path) < depth and tip.worth >= min_worth and draft.has_room_for([tip.path]):
+    while len(tip.path) < depth and tip.path_probability >= min_probability and draft.has_room_for([tip.path]):
         draft.forecast([tip.path])
         proposal = draft.proposals[tip.path]
         tip = tip.add(proposal.token, proposal.chance, "draft", proposal.drawn_from)
@@ -131,32 +131,32 @@ def _chain(sources: Sources, depth: int, min_worth: float) -> Draft:
     return Draft(root)
 
 
-def _draft_model(sources: Sources) -> DraftModel:
+def _drafter(sources: Sources) -> Drafter:
     assert sources.draft, "the settings were checked"
     return sources.draft
 
 
-def guesses_asked(settings: Settings) -> int:
+def guesses_asked(options: DraftOptions) -> int:
     """In a round, by a flag or by the strategy's default. 0 where the strategy decides as it goes."""
-    if settings.method in TREES:
-        nodes = settings.tree_width * settings.tree_depth
-        return nodes if settings.draft_max is None else min(nodes, settings.draft_max)
-    if settings.draft_max is None or settings.method == "plain":
-        return FIXED_LENGTH if settings.method in ("fixed", "mtp") else 0
-    return settings.draft_max
+    if options.method in TREES:
+        nodes = options.tree_width * options.tree_depth
+        return nodes if options.draft_max is None else min(nodes, options.draft_max)
+    if options.draft_max is None or options.method == "plain":
+        return FIXED_LENGTH if options.method in ("fixed", "mtp") else 0
+    return options.draft_max
 
 
-def _fixed(settings: Settings, sources: Sources, target: TimedModel) -> Strategy:
-    return Fixed(sources, guesses_asked(settings))
+def _fixed(options: DraftOptions, sources: Sources, target: TimedModel) -> Strategy:
+    return Fixed(sources, guesses_asked(options))
 
 
-STRATEGY_BUILDERS: dict[str, Callable[[Settings, Sources, TimedModel], Strategy]] = {
-    "auto": lambda settings, sources, target: Planner(sources, target),
-    "plain": lambda settings, sources, target: Plain(),
+STRATEGY_BUILDERS: dict[str, Callable[[DraftOptions, Sources, TimedModel], Strategy]] = {
+    "auto": lambda options, sources, target: Planner(sources, target),
+    "plain": lambda options, sources, target: Plain(),
     "fixed": _fixed,
-    "threshold": lambda settings, sources, target: Threshold(sources, settings.draft_threshold),
-    "tree": lambda settings, sources, target: Tree(sources, settings.tree_width, settings.tree_depth),
-    "staged": lambda settings, sources, target: Tree(sources, settings.tree_width, settings.tree_depth, staged=True),
-    "lookup": lambda settings, sources, target: LookupOnly(sources, settings.draft_threshold),
+    "threshold": lambda options, sources, target: Threshold(sources, options.draft_threshold),
+    "tree": lambda options, sources, target: Tree(sources, options.tree_width, options.tree_depth),
+    "staged": lambda options, sources, target: Tree(sources, options.tree_width, options.tree_depth, staged=True),
+    "lookup": lambda options, sources, target: LookupOnly(sources, options.draft_threshold),
     "mtp": _fixed,  # With the head as the draft model.
 }

@@ -14,7 +14,7 @@ MOST_SIZE = 20.0  # Of any figure. All are log-odds, or factors on them.
 
 class TrackRecord(NamedTuple):
     weights: dict[str, list[float]]  # Of the regressions that judge the draft's guesses, by name.
-    leads: list[float]  # Quantiles of the draft's confidence, so that not even their order tells of a text.
+    logits: list[float]  # Quantiles of the draft's confidence, so that not even their order tells of a text.
     lost: float  # The log-odds that the draft is of no use.
 
     def towards(self, other: "TrackRecord", share: float) -> "TrackRecord":
@@ -22,7 +22,7 @@ class TrackRecord(NamedTuple):
             return [one + share * (another - one) for one, another in zip(own, others, strict=True)]
 
         weights = {name: mix(own, other.weights[name]) for name, own in self.weights.items()}
-        return TrackRecord(weights, mix(self.leads, other.leads), *mix([self.lost], [other.lost]))
+        return TrackRecord(weights, mix(self.logits, other.logits), *mix([self.lost], [other.lost]))
 
 
 def record_path(target_fingerprint: str, draft_fingerprint: str, sampled: bool) -> Path:
@@ -34,7 +34,7 @@ def load_record(path: Path, first: TrackRecord) -> TrackRecord:
     """`first`, unless the file holds a sound record of the same shape."""
     with suppress(OSError, ValueError, TypeError, KeyError, OverflowError, RecursionError):
         record = first.towards(TrackRecord(**json.loads(path.read_bytes())), 1)
-        if (np.abs(np.hstack([*record.weights.values(), record.leads, record.lost])) < MOST_SIZE).all():
+        if (np.abs(np.hstack([*record.weights.values(), record.logits, record.lost])) < MOST_SIZE).all():
             return record
     return first
 

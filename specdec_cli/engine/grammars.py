@@ -12,6 +12,12 @@ if TYPE_CHECKING:
     from specdec_cli.text.grammar import GrammarTokenizer
 
 
+class Lark(NamedTuple):
+    text: str
+    named_tokens: frozenset[int]
+    origin: str
+
+
 class SetUp(NamedTuple):
     start: "Future[Constraint]"
     named_tokens: frozenset[int]
@@ -22,13 +28,15 @@ class Grammars:
         self._vocabulary = vocabulary
         self._worker = ThreadPoolExecutor(1, "grammar")
         self._tokenizer: GrammarTokenizer | None = None
-        self._latest: dict[Grammar, SetUp] = {}
+        self._latest: dict[Grammar | Lark, SetUp] = {}
 
-    def set_up(self, grammar: Grammar) -> SetUp:
+    def set_up(self, grammar: "Grammar | Lark") -> SetUp:
         """A mistake in GBNF is raised at once."""
         if grammar not in self._latest:
             if isinstance(grammar, Gbnf):
                 lark, named = gbnf_to_lark(grammar.text, self._vocabulary, grammar.origin)
+            elif isinstance(grammar, Lark):
+                lark, named, _ = grammar
             else:
                 lark, named = grammar.lark(), frozenset()
             self._latest = {grammar: SetUp(self._worker.submit(self._start, lark, grammar.origin), named)}

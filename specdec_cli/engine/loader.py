@@ -4,20 +4,23 @@ from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from typing import Literal
 
-from specdec_cli.config.options import USE_NO_DRAFT, Settings
-from specdec_cli.drafting.draft_model import GUESS_ROOM
-from specdec_cli.drafting.mtp_head import MtpHead
+from specdec_cli.config.options import USE_NO_DRAFT, DraftOptions, LoadOptions, Settings
+from specdec_cli.drafting.drafter import LoadedDraft
+from specdec_cli.drafting.kinds import kind_of, why_unfit_to_draft
+from specdec_cli.drafting.mtp_head import LoadedMtpHead
 from specdec_cli.errors import SpecdecError, UsageError
 from specdec_cli.llama.cache.prefixes import Prefixes
 from specdec_cli.llama.cache.prompt_files import PromptCache
+from specdec_cli.llama.cache.prompt_memory import PromptMemory
 from specdec_cli.llama.cpu.kernel_choice import choose_kernels
 from specdec_cli.llama.gguf import heads, long_rope
 from specdec_cli.llama.gguf.header import Header
-from specdec_cli.llama.gguf.pairing import why_not_a_draft, why_not_a_model
+from specdec_cli.llama.gguf.pairing import why_not_a_model
 from specdec_cli.llama.loaded import LoadedModel, load_weights
 from specdec_cli.llama.model import LlamaModel
 from specdec_cli.llama.placement import threads
 from specdec_cli.llama.placement.budget import plan_offload
+from specdec_cli.llama.placement.fingerprint import fingerprint
 from specdec_cli.llama.weights import Placement, Weights
 from specdec_cli.models.resolve import resolve_model
 from specdec_cli.reporting import Reporter
@@ -38,21 +41,15 @@ def read_target_header(reference: str, reporter: Reporter, thread_count: int) ->
     return header
 
 
-def why_unfit_to_draft(target: Header, draft: Header) -> str | None:
-    if heads.is_head_only(draft):
-        return heads.why_not_the_head_of(target, draft) or why_not_a_draft(target, draft)
-    return why_not_a_model(draft) or why_not_a_draft(target, draft)
-
-
 def place(
-    header: Header, settings: Settings, thread_count: int, gpu_layers: int, notice: Callable[[str], None]
+    header: Header, settings: LoadOptions, thread_count: int, gpu_layers: int, notice: Callable[[str], None]
 ) -> Placement:
     kernels = choose_kernels(settings.kernels, gpu_layers, notice)
     factors = long_rope.choose_factors(header, settings.ctx_size)
     return Placement(thread_count, gpu_layers, settings.cache_type_k, settings.cache_type_v, kernels, factors)
 
 
-class Lineup:
+class Loader:
     """One target, and the drafts of every variant. The first variant's settings decide how they all load."""
 
     def __init__(
@@ -60,9 +57,9 @@ class Lineup:
     ) -> None:
         self._settings = settings = variants[0]
         self._reuse, self._reporter, self._notice = reuse, reporter, notice
-        self.threads = self._thread_count()
+        self._threads = self._thread_count()
         assert settings.model
-        self._header = read_target_header(settings.model, reporter, self.threads)
+        self._header = read_target_header(settings.model, reporter, self._threads)
         self._headers: dict[str, Header] = {}
         slots = {slot: None for variant in variants for slot in self._slots(variant) if slot}
         cache_types = settings.cache_type_k, settings.cache_type_v
@@ -70,33 +67,28 @@ class Lineup:
         asked = settings.gpu_layers, settings.gpu_layers_draft
         offload = plan_offload(self._header, drafts, asked, settings.ctx_size, cache_types, reporter.notice)
 
-        self._drafts: dict[Slot, LoadedModel] = {}
+        self._drafts: dict[Slot, LoadedDraft] = {}
+        self._memory = PromptMemory(settings.cache_ram << 20) if settings.cache_ram else None
         with ExitStack() as self._loaded:
             weights = self._load(self._header, offload.target, load_mtp=BUILT_IN_HEAD in slots)
             self.context_limit = settings.ctx_size or weights.trained_context or DEFAULT_CONTEXT
-            self.target_model = LlamaModel(weights, self.context_limit, is_target=True)
-            self.target = self._adopt(self.target_model)
+            self.target = self._open_model(weights, self.context_limit, is_target=True)
+            self._loaded.callback(self.target.close)
             for slot in slots:
                 if slot == BUILT_IN_HEAD:
-                    self._drafts[slot] = self._adopt(MtpHead(weights, self.context_limit + GUESS_ROOM))
+                    self._add_draft(slot, LoadedMtpHead, weights)
                 elif offload.drafts is not None:
-                    self._drafts[slot] = self._load_draft(self._headers[slot[1]], offload.drafts)
+                    kind = kind_of(self._header, header := self._headers[slot[1]])
+                    self._add_draft(slot, kind, self._load(header, offload.drafts, kind.is_mtp_head))
             self._loaded = self._loaded.pop_all()
 
-    def drafts_for(self, settings: Settings) -> tuple[LoadedModel | None, LoadedModel | None]:
-        """The draft model, and the draft's own draft."""
-        if not self.can_run(settings):
-            raise SpecdecError(f"--strategy {settings.method} needs the draft, which was left out. Pass -ngld 0.")
-        draft, stage = (self._drafts.get(slot) if slot else None for slot in self._slots(settings))
-        return draft, stage
+    def drafts_for(self, drafting: DraftOptions) -> list[LoadedDraft]:
+        if not self.can_run(drafting):
+            raise SpecdecError(f"--strategy {drafting.method} needs the draft, which was left out. Pass -ngld 0.")
+        return [self._drafts[slot] for slot in self._slots(drafting) if slot in self._drafts]
 
-    def can_run(self, settings: Settings) -> bool:
-        return settings.method in ("auto", *USE_NO_DRAFT) or self._slots(settings)[0] in self._drafts
-
-    def limit_reuse(self, tokens: int) -> None:
-        for loaded in (self.target, *self._drafts.values()):
-            if isinstance(loaded.model, LlamaModel) and loaded.model.prefixes:
-                loaded.model.prefixes.limit = tokens
+    def can_run(self, drafting: DraftOptions) -> bool:
+        return drafting.method in ("auto", *USE_NO_DRAFT) or self._slots(drafting)[0] in self._drafts
 
     def close(self) -> None:
         self._loaded.close()
@@ -107,7 +99,7 @@ class Lineup:
             self._notice(f"-t {asked} was lowered to {usable}, the number of CPUs that this process may use.")
         return min(asked, usable) if asked else threads.default_threads()
 
-    def _slots(self, settings: Settings) -> tuple[Slot | None, Slot | None]:
+    def _slots(self, settings: DraftOptions) -> tuple[Slot | None, Slot | None]:
         method = settings.method
         if method in USE_NO_DRAFT or settings.no_draft:
             return None, None
@@ -131,7 +123,7 @@ class Lineup:
 
     def _draft_header(self, reference: str) -> Header:
         if reference not in self._headers:
-            header = Header(resolve_model(reference, self._reporter, self.threads))
+            header = Header(resolve_model(reference, self._reporter, self._threads))
             if reason := why_unfit_to_draft(self._header, header):
                 raise SpecdecError(
                     f"{header.path} cannot draft for {self._header.path.name}: {reason}. "
@@ -140,29 +132,22 @@ class Lineup:
             self._headers[reference] = header
         return self._headers[reference]
 
-    def _load_draft(self, header: Header, gpu_layers: int) -> LoadedModel:
-        is_head = heads.is_head_only(header)
-        weights = self._load(header, gpu_layers, load_mtp=is_head)
-        if is_head:
-            return self._adopt(MtpHead(weights, self.context_limit + GUESS_ROOM))
-        too_small = 0 < weights.trained_context < self.context_limit
-        limit = weights.trained_context if too_small else self.context_limit + GUESS_ROOM
-        return self._adopt(LlamaModel(weights, limit, is_target=False))
+    def _add_draft(self, slot: Slot, kind: type[LoadedDraft], weights: Weights) -> None:
+        self._drafts[slot] = kind(weights, self.context_limit, self._open_model)
+        self._loaded.callback(self._drafts[slot].close)
 
     def _load(self, header: Header, gpu_layers: int, load_mtp: bool) -> Weights:
-        placement = place(header, self._settings, self.threads, gpu_layers, self._notice)
+        placement = place(header, self._settings, self._threads, gpu_layers, self._notice)
         with self._reporter.task(f"Loading {header.path.name}", 1):
             weights = load_weights(header, placement, load_mtp, self._notice)
         self._loaded.callback(weights.close)
         return weights
 
-    def _adopt(self, model: LlamaModel | MtpHead) -> LoadedModel:
-        loaded, disk = LoadedModel(model, self._reporter), None
-        self._loaded.callback(loaded.close)
+    def _open_model(self, weights: Weights, context_limit: int, is_target: bool = False) -> LoadedModel:
+        model, disk = LlamaModel(weights, context_limit, is_target=is_target), None
         if self._settings.cache:
-            max_bytes = int(self._settings.cache_size * 1e9)
-            is_draft = model is not self.target_model
-            disk = PromptCache(model.weights.header.path, loaded.fingerprint, max_bytes, self._notice, is_draft)
-        if isinstance(model, LlamaModel) and (disk or self._reuse != "nothing"):
-            model.prefixes = Prefixes(model, disk, conversation=self._reuse == "conversation")
-        return loaded
+            key, max_bytes = fingerprint(weights.header, weights.placement), int(self._settings.cache_size * 1e9)
+            disk = PromptCache(weights.header.path, key, max_bytes, self._notice, not is_target)
+        if not disk and self._reuse == "nothing":
+            return LoadedModel(model)
+        return LoadedModel(model, Prefixes(model, disk, self._memory, conversation=self._reuse == "conversation"))

@@ -1,23 +1,28 @@
 """From a request to what the loop starts with: the prompt's tokens, the sampler and the acceptance rule."""
 
 import secrets
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from specdec_cli.config.options import PARSERS, Settings
+from specdec_cli.config.options import PARSERS, DraftOptions, LoadOptions, RequestOptions
+from specdec_cli.config.values import between
 from specdec_cli.decoding.acceptance import MatchRule, RejectionRule, RelaxedRule
-from specdec_cli.decoding.constraint import Guide, Pending
+from specdec_cli.decoding.constraint import Constraint, Guide, Pending
 from specdec_cli.decoding.sampler import Sampler
-from specdec_cli.engine.grammars import Grammars
-from specdec_cli.engine.request import Request
-from specdec_cli.errors import SpecdecError, UsageError
+from specdec_cli.engine.grammars import Grammars, Lark
+from specdec_cli.engine.logprobs import MAX_ALTERNATIVES
+from specdec_cli.engine.request import Grammar, Request
+from specdec_cli.errors import PromptTooLong, UsageError
 from specdec_cli.llama.vocabulary import Vocabulary
 from specdec_cli.llama.weights import Weights
 from specdec_cli.system.inputs import read_text_file
-from specdec_cli.text.chat_template import ChatTemplate, Message
+from specdec_cli.text.chat_template import ChatTemplate
 from specdec_cli.text.thinking import Thinking, after_thinking
+from specdec_cli.text.tools.formats import ToolFormat
+from specdec_cli.text.tools.grammar import tool_grammar
 
 # The sampler settings that a GGUF can recommend, with their names there.
 _RECOMMENDED = {
@@ -31,18 +36,17 @@ _RECOMMENDED = {
 SAMPLER_SETTINGS = (*_RECOMMENDED, "presence_penalty", "frequency_penalty")
 
 
-class PromptTooLong(SpecdecError):
-    pass
-
-
 class Prompt(NamedTuple):
     tokens: list[int]
     thinking: Thinking | None
     vocabulary: Vocabulary  # For the answer: it prints the control tokens that a grammar names.
+    start: Constraint | None  # Of the grammar.
+    tool_format: ToolFormat | None
+    notices: tuple[str, ...]
 
 
 class Prompter:
-    def __init__(self, weights: Weights, settings: Settings, context_limit: int) -> None:
+    def __init__(self, weights: Weights, settings: LoadOptions, context_limit: int) -> None:
         self._weights = weights
         self._context_limit = context_limit
         self._origin = settings.chat_template_file or str(weights.header.path)
@@ -63,42 +67,55 @@ class Prompter:
         return bool(self._source)
 
     def check(self, request: Request) -> None:
-        """Raise now what would fail for every prompt, whatever its turns."""
-        if not request.settings.raw:
-            self._template(request.settings).tokenize([Message("user", "Hello")])
+        """Raise now what would fail for every prompt, whatever its messages."""
+        if not request.options.raw:
+            self._template(request.options).tokenize([{"role": "user", "content": "Hello"}])
         if request.grammar:
             self._grammars.set_up(request.grammar).start.result()
 
     def prompt(self, request: Request) -> Prompt:
-        settings, vocabulary = request.settings, self._weights.vocabulary
-        named = self._grammars.set_up(request.grammar).named_tokens if request.grammar else ()
-        if settings.raw:
-            tokens, thinking = (
-                vocabulary.with_bos(vocabulary.tokenize("".join(request.turns), parse_control=True)),
-                None,
-            )
-        else:
-            messages = [Message(("user", "assistant")[index % 2], text) for index, text in enumerate(request.turns)]
-            system = [] if settings.system is None else [Message("system", settings.system)]
-            template = self._template(settings)
-            tokens = template.tokenize(system + messages)
+        options, vocabulary = request.options, self._weights.vocabulary
+        text = "".join(message["content"] for message in request.messages)
+        template = None if options.raw else self._template(options)
+        tool_format = template.tool_format() if template and request.tools else None
+        grammar: Grammar | Lark | None = request.grammar
+        if request.tools and tool_format:
+            grammar = Lark(*tool_grammar(request.tools, tool_format, vocabulary), "the tools")
+        set_up = self._grammars.set_up(grammar) if grammar else None
+        if template:
+            system = [] if options.system is None else [{"role": "system", "content": options.system}]
+            tokens = template.tokenize([*system, *request.messages], request.tools.definitions if request.tools else ())
             thinking = template.thinking(tokens)
+        else:
+            tokens, thinking = vocabulary.with_bos(vocabulary.tokenize(text, parse_control=True)), None
         self._check_length(len(tokens))
-        if named:
-            vocabulary = vocabulary.printing(named)
+        notices = _about_lost_characters(vocabulary.lost_characters(text + (options.system or "")))
+        if set_up and set_up.named_tokens:
+            vocabulary = vocabulary.printing(set_up.named_tokens)
             thinking = thinking and thinking._replace(markers=replace(thinking.markers, vocabulary=vocabulary))
-        return Prompt(tokens, thinking, vocabulary)
+        start = after_thinking(Pending(set_up.start), thinking) if set_up else None
+        return Prompt(tokens, thinking, vocabulary, start, tool_format, (*request.notices, *notices))
 
-    def rule(self, request: Request, prompt: Prompt) -> MatchRule:
-        settings, sampler = request.settings, self.sampler(request.settings)
-        if request.grammar:
-            start = after_thinking(Pending(self._grammars.set_up(request.grammar).start), prompt.thinking)
-            sampler = replace(sampler, guide=Guide(start, len(prompt.tokens)))
-        if settings.accept == "relaxed":
-            return RelaxedRule(sampler, settings.relaxed_threshold)
-        return RejectionRule(sampler) if settings.accept == "rejection" else MatchRule(sampler)
+    def rule(self, request: Request, drafting: DraftOptions, prompt: Prompt) -> MatchRule:
+        guide = Guide(prompt.start, len(prompt.tokens)) if prompt.start else None
+        sampler = replace(self.sampler(request.options), guide=guide, bias=self._bias(request.logit_bias))
+        if request.logprobs is not None and (
+            type(request.logprobs) is not int or not 0 <= request.logprobs <= MAX_ALTERNATIVES
+        ):
+            raise UsageError(f'"logprobs" can list from 0 to {MAX_ALTERNATIVES} alternatives for each token.')
+        if drafting.accept == "relaxed":
+            return RelaxedRule(sampler, drafting.relaxed_threshold)
+        return RejectionRule(sampler) if drafting.accept == "rejection" else MatchRule(sampler)
 
-    def sampler(self, settings: Settings) -> Sampler:
+    def _bias(self, given: Mapping[int, float]) -> dict[int, float]:
+        last = self._weights.vocabulary.size - 1
+        token_id, amount = between(int, 0, last), between(float, -100, 100)
+        try:
+            return {token_id(token): amount(bias) for token, bias in given.items()}
+        except (ValueError, AttributeError):
+            raise UsageError(f'"logit_bias" must map token ids from 0 to {last} to numbers from -100 to 100.') from None
+
+    def sampler(self, settings: RequestOptions) -> Sampler:
         values: dict[str, Any] = {}
         for key, name in _RECOMMENDED.items():
             with suppress(ValueError):  # Absent, or out of range.
@@ -107,7 +124,7 @@ class Prompter:
         seed = secrets.randbits(32) if settings.seed is None else settings.seed
         return Sampler(**values, seed=seed, suppressed=self._weights.vocabulary.suppressed)
 
-    def _template(self, settings: Settings) -> ChatTemplate:
+    def _template(self, settings: RequestOptions) -> ChatTemplate:
         if not isinstance(self._source, str) or not self._source:
             raise UsageError(f"{self._origin} has no chat template. Pass --raw, or --chat-template-file FILE.")
         options = dict(settings.chat_template_kwargs or {})
@@ -129,3 +146,8 @@ class Prompter:
                 f"The prompt has {tokens:,} tokens, and the context holds {self._context_limit:,} with the answer. "
                 + remedy
             )
+
+
+def _about_lost_characters(characters: Sequence[str]) -> list[str]:
+    listed = ", ".join(f"U+{ord(character):04X}" for character in characters[:5]) + ", ..." * (len(characters) > 5)
+    return [f"The model's vocabulary cannot spell {listed}, so it did not see that part of the prompt."] * bool(listed)

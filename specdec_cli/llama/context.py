@@ -99,7 +99,7 @@ class Context:
 
     def _governing(self) -> AbstractContextManager[None]:
         """ggml's products and attention may round differently on fewer threads, so they always get them all."""
-        if not self._has_run or self.leaves_to_ggml(graph.PRODUCT, graph.EXPERT_PRODUCT, graph.ATTENTION):
+        if not self._has_run or self.leaves_to_ggml(graph.MUL_MAT, graph.MUL_MAT_ID, graph.ATTENTION):
             self._has_run = True
             return nullcontext()
         llama_cpp.llama_set_n_threads(self.handle, self._governor.threads, self._governor.threads)
@@ -153,7 +153,7 @@ class Context:
     def hidden_rows(self) -> Hidden:
         """A copy of the latest pass's, one for each of its rows."""
         rows = llama_cpp.llama_get_embeddings_nextn(self.handle)
-        return float_view(rows, self._batch.n_tokens, self._weights.hidden_width).copy()
+        return float_view(rows, self._batch.n_tokens, self._weights.hidden_size).copy()
 
     def cut(self, sequence: int, start: int) -> None:
         """Remove a sequence's positions from `start` on."""

@@ -2,16 +2,27 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from typing import NamedTuple
 
-from specdec_cli.drafting.mtp_head import MtpHead
+from specdec_cli.decoding.stats import Stats
+from specdec_cli.decoding.timed_model import TimedModel
 from specdec_cli.llama.gguf.header import Header
-from specdec_cli.llama.model import LlamaModel
+from specdec_cli.llama.model import Follower, LlamaModel, PromptReuse, RunPlan
 from specdec_cli.llama.placement import stored_costs
 from specdec_cli.llama.placement.fingerprint import fingerprint
-from specdec_cli.llama.placement.probe import PROBE_WORK, Calibration, probe, probe_head
+from specdec_cli.llama.placement.probe import PROBE_WORK, Calibration, probe
 from specdec_cli.llama.placement.rehearsal import rehearse
 from specdec_cli.llama.weights import Placement, Weights
 from specdec_cli.reporting import Reporter
+
+
+class RunContext(NamedTuple):
+    """What every model in one run shares."""
+
+    stats: Stats
+    reporter: Reporter
+    learn: bool = True  # Without it, the run corrects only a copy of the costs.
+    reuse_limit: int | None = None
 
 
 def load_weights(header: Header, placement: Placement, load_mtp: bool, notice: Callable[[str], None]) -> Weights:
@@ -31,47 +42,29 @@ def load_weights(header: Header, placement: Placement, load_mtp: bool, notice: C
 
 
 class LoadedModel:
-    def __init__(self, model: LlamaModel | MtpHead, reporter: Reporter) -> None:
+    def __init__(self, model: LlamaModel, reuse: PromptReuse | None = None) -> None:
         self.model = model
         self.weights = model.weights
         self.fingerprint = fingerprint(model.weights.header, model.weights.placement)
-        self._reporter = reporter
-        self._calibrations: dict[str, Calibration] = {}
+        self._reuse = reuse
+        self._calibrations = stored_costs.Calibrations(self.fingerprint)
 
-    def start_run(self, role: str, learn: bool = True) -> Calibration:
-        """The role is "exact" or "fast" for a target, or else "draft". Without `learn`, a run changes only a copy."""
-        calibration = self.calibration(role)
-        if isinstance(self.model, LlamaModel):
-            self.model.abandon()
-            self.model.by_head, self.model.covered = calibration.by_head, calibration.covered
-        return calibration if learn else replace(calibration, costs=calibration.costs.as_stored())
+    def calibration(self, role: str, reporter: Reporter) -> Calibration:
+        """The role is "exact" or "fast" for a target, or else "draft"."""
+        return self._calibrations.get(role, lambda: self._probe(role, reporter))
 
-    def calibration(self, role: str) -> Calibration:
-        role = "head" if isinstance(self.model, MtpHead) else role
-        if role not in self._calibrations:
-            path = stored_costs.costs_path(self.fingerprint, role)
-            if (calibration := stored_costs.load_calibration(path)) is None:
-                calibration = self._probe(role)
-                stored_costs.save_calibration(path, calibration)
-            self._calibrations[role] = calibration
-        return self._calibrations[role]
+    def start_run(self, role: str, context: RunContext, follower: Follower | None = None) -> TimedModel:
+        found = self.calibration(role, context.reporter)
+        self.model.start(RunPlan(found.by_head, found.covered, self._reuse, context.reuse_limit, follower))
+        costs = found.costs if context.learn else found.costs.as_stored()
+        return TimedModel(self.model, costs, context.stats, reporter=context.reporter)
 
     def close(self) -> None:
-        """Stores the costs as live passes have corrected them. The weights may be shared, and stay loaded."""
-        for role, calibration in self._calibrations.items():
-            stored_costs.save_calibration(stored_costs.costs_path(self.fingerprint, role), calibration)
+        """The weights may be shared, and stay loaded."""
+        self._calibrations.save()
         self.model.close()
 
-    def _probe(self, role: str) -> Calibration:
-        if isinstance(self.model, MtpHead):
-            return probe_head(self.model)
-        self.model.abandon()
-        prefixes, self.model.prefixes = self.model.prefixes, None  # The probe's text is not worth keeping.
-        try:
-            with self._reporter.task(f"Timing {self.weights.header.path.name}, once", PROBE_WORK) as advance:
-                calibration = probe(self.model, role == "exact", advance)
-        finally:
-            self.model.prefixes = prefixes
-        if role == "draft":
-            calibration.costs = calibration.costs.with_every_width()
-        return calibration
+    def _probe(self, role: str, reporter: Reporter) -> Calibration:
+        with reporter.task(f"Timing {self.weights.header.path.name}, once", PROBE_WORK) as advance:
+            calibration = probe(self.model, role == "exact", advance)
+        return replace(calibration, costs=calibration.costs.with_every_width()) if role == "draft" else calibration

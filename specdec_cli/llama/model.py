@@ -1,21 +1,19 @@
 """A llama.cpp model as the loop sees it: prompts, padded passes over a tree, and a context that grows."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from itertools import pairwise
-from typing import TYPE_CHECKING
+from typing import Protocol
 
 import numpy as np
 
 from specdec_cli.decoding.model import MAX_OPEN_ROWS, MAX_WIDTH, Logits
 from specdec_cli.errors import SpecdecError
-from specdec_cli.llama.cache.rollback import LANES, MAX_PARKED_CELLS, AttentionCache, Cache, RecurrentCache
+from specdec_cli.llama.cache.rollback import BRANCH_SEQUENCES, MAX_PARKED_CELLS, AttentionCache, Cache, RecurrentCache
 from specdec_cli.llama.context import Context, ContextShape, Hidden, State
 from specdec_cli.llama.gguf.heads import MTP_ARCHITECTURES
 from specdec_cli.llama.weights import Weights
 from specdec_cli.reporting import Advance
-
-if TYPE_CHECKING:
-    from specdec_cli.llama.cache.prefixes import Prefixes
 
 # On llama.cpp's CPU kernels, a dense model gives the same logits for any split of a prompt into multiples of this.
 PROMPT_BLOCK = 64
@@ -29,23 +27,42 @@ FIRST_ANSWER_ROOM = 256  # Tokens before the context first grows.
 Follower = Callable[[int, Sequence[int], Hidden], None]
 
 
+class PromptReuse(Protocol):
+    def reusable(self, prompt: Sequence[int]) -> int: ...
+
+    def resume(self, prompt: Sequence[int]) -> None:
+        """Leave the model holding as much of the prompt as can be had without a pass."""
+
+    def passed(self) -> None:
+        """The model has just reached the end of a pass over the prompt."""
+
+
+@dataclass(frozen=True)
+class RunPlan:
+    """All that a model is told about a run."""
+
+    by_head: bool = False  # These two are as the probe found them.
+    covered: bool = False
+    reuse: PromptReuse | None = None  # Without it, every prompt is read whole.
+    reuse_limit: int | None = None
+    follower: Follower | None = None
+
+
 class LlamaModel:
     def __init__(self, weights: Weights, context_limit: int, *, is_target: bool, mtp_head: bool = False) -> None:
         self.weights = weights
         self.vocabulary_size = weights.vocabulary.size
         self.context_limit = context_limit
         self.is_recurrent = weights.is_recurrent and not mtp_head  # A hybrid's head has attention alone.
-        self.max_leaves = 1 if self.is_recurrent else LANES
+        self.max_leaves = 1 if self.is_recurrent else BRANCH_SEQUENCES
         self.on_gpu = weights.device != "CPU"
         self.text: list[int] = []  # The committed tokens.
         self.reused = 0  # The tokens of the latest prompt that needed no pass.
-        self.by_head = self.covered = False  # As the probe found them.
-        self.prefixes: Prefixes | None = None  # Without it, every prompt is read whole.
-        self.follower: Follower | None = None
+        self.plan = RunPlan()
         self._shape = ContextShape(
             cells=0,
             batch_rows=GPU_PROMPT_ROWS if self.on_gpu else CPU_PROMPT_ROWS,
-            sequences=1 if self.is_recurrent else LANES + 1,
+            sequences=1 if self.is_recurrent else BRANCH_SEQUENCES + 1,
             # Snapshots cover only the latest pass, and only a target commits after each.
             snapshots=SNAPSHOTS if self.is_recurrent and is_target else 0,
             mtp_head=mtp_head,
@@ -86,7 +103,7 @@ class LlamaModel:
 
     @property
     def resumes_anywhere(self) -> bool:
-        return self.covered and self.can_trim
+        return self.plan.covered and self.can_trim
 
     @property
     def prompt_step(self) -> int:
@@ -126,11 +143,11 @@ class LlamaModel:
         self.adopt(self.text[:length])
 
     def unread(self, prompt: Sequence[int]) -> int:
-        return len(prompt) - (self.prefixes.reusable(prompt) if self.prefixes else 0)
+        return len(prompt) - (self.plan.reuse.reusable(prompt) if self.plan.reuse else 0)
 
     def prefill(self, prompt: Sequence[int], advance: Advance) -> Logits:
-        if self.prefixes:
-            self.prefixes.resume(prompt)
+        if self.plan.reuse:
+            self.plan.reuse.resume(prompt)
         elif self._context is not None:
             self.restore([], None)
         self.reserve(len(prompt) + FIRST_ANSWER_ROOM)
@@ -138,17 +155,17 @@ class LlamaModel:
         advance(self.length)
         for start, end in pairwise(self._pass_boundaries(len(prompt))):
             outputs = int(end == len(prompt))
-            if outputs and not self.covered and self.weights.header.architecture in MTP_ARCHITECTURES:
+            if outputs and not self.plan.covered and self.weights.header.architecture in MTP_ARCHITECTURES:
                 # An MTP head needs every row of the last layer, which changes the rounding.
                 # Do the same without a head, so that the text is the same.
                 outputs = end - start
             logits = self._decode(prompt[start:end], range(start, end), outputs)
             self.text += prompt[start:end]
             self._cache.length = end
-            if self.follower:
+            if self.plan.follower:
                 self._tell_follower(start, prompt[start:end], self.context.hidden_rows())
-            if self.prefixes:
-                self.prefixes.passed()
+            if self.plan.reuse:
+                self.plan.reuse.passed()
             advance(end - start)
         row: Logits = logits[-1]
         if not np.isfinite(row.max()):
@@ -168,7 +185,7 @@ class LlamaModel:
         assert len(self._open_tokens) <= MAX_OPEN_ROWS
         positions, sequences = self._cache.open([*parents, *range(last_row, last_row + padding)])
         logits = self._decode(padded, positions, outputs + padding, sequences, hidden)
-        if self.follower:
+        if self.plan.follower:
             self._open_hidden.append(self.context.hidden_rows())
         return logits[:outputs]
 
@@ -178,14 +195,15 @@ class LlamaModel:
         start, tokens = self.length, [self._open_tokens[row] for row in path]
         self._cache.commit(path)
         self.text += tokens[: self._cache.length - start]
-        if self.follower and (new_rows := list(path[self._followed - start :])):
+        if self.plan.follower and (new_rows := list(path[self._followed - start :])):
             self._tell_follower(self._followed, tokens[-len(new_rows) :], np.concatenate(self._open_hidden)[new_rows])
         self._open_tokens, self._open_hidden = [], []
 
-    def abandon(self) -> None:
-        """Close whatever tree an earlier run left open. A recurrent state cannot drop it, so there it stays."""
-        self.follower = None
+    def start(self, plan: RunPlan) -> None:
+        """First closes whatever tree an earlier run left open. A recurrent state cannot drop it, so there it stays."""
+        self.plan = replace(self.plan, follower=None)
         self.commit(range(len(self._open_tokens)) if self.is_recurrent else [])
+        self.plan = plan
 
     def close(self) -> None:
         context, self._context, self.text, self._open_tokens = self._context, None, [], []
@@ -193,8 +211,8 @@ class LlamaModel:
             context.close()
 
     def _tell_follower(self, start: int, tokens: Sequence[int], hidden: Hidden) -> None:
-        assert self.follower
-        self.follower(start, tokens, hidden)
+        assert self.plan.follower
+        self.plan.follower(start, tokens, hidden)
         self._followed = start + len(tokens)
 
     def _pass_boundaries(self, prompt_length: int) -> list[int]:
@@ -216,9 +234,9 @@ class LlamaModel:
         hidden: Hidden | None = None,
     ) -> Logits:
         context = self.context
-        context.keep_hidden_rows(self.follower is not None or self._shape.mtp_head)
+        context.keep_hidden_rows(self.plan.follower is not None or self._shape.mtp_head)
         try:
-            return context.decode(tokens, positions, outputs, sequences, hidden, self.by_head)
+            return context.decode(tokens, positions, outputs, sequences, hidden, self.plan.by_head)
         except Exception:
             self.close()  # A failed pass may leave half its work in the cache, and other prompts may follow.
             raise

@@ -64,6 +64,18 @@ class Vocabulary:
     def can_spell(self, text: str) -> bool:
         return self._unspellable(text) is None
 
+    def lost_characters(self, text: str) -> list[str]:
+        """A tokenizer that lacks a token for some byte leaves that byte out, or writes its unknown token."""
+        unusual = sorted(
+            character for character in set(text) if not " " <= character <= "~" and self.can_spell(character)
+        )
+        spelled = {character: b"".join(map(self.piece, self._tokenize(character, False))) for character in unusual}
+        return [
+            character
+            for character in unusual
+            if character.encode() not in spelled[character].replace(b" ", "\u2581".encode())
+        ]
+
     def with_bos(self, tokens: list[int]) -> list[int]:
         """One BOS if the model wants it, whether or not a template already wrote it."""
         wanted = self.bos >= 0 and llama_cpp.llama_vocab_get_add_bos(self.handle)

@@ -71,7 +71,7 @@ class Weights:
         self.trained_context: int = llama_cpp.llama_model_n_ctx_train(handle)
         self.is_recurrent = bool(llama_cpp.llama_model_is_recurrent(handle) or llama_cpp.llama_model_is_hybrid(handle))
         self.window: int = llama_cpp.llama_model_n_swa(handle)  # 0 for full attention.
-        self.hidden_width: int = llama_cpp.llama_model_n_embd_out(handle)
+        self.hidden_size: int = llama_cpp.llama_model_n_embd_out(handle)
         if llama_cpp.llama_model_has_encoder(handle) or llama_cpp.llama_model_is_diffusion(handle):
             self.close()
             raise SpecdecError(f"{header.path} is an encoder or diffusion model. Use a decoder-only language model.")

@@ -13,8 +13,7 @@ from specdec_cli.decoding.model import Logits
 from specdec_cli.decoding.sampler import Sampler
 from specdec_cli.decoding.tree import Draft, History, Node, Room
 from specdec_cli.drafting.strategies import Plain
-from specdec_cli.engine.engine import Engine, target_role
-from specdec_cli.engine.request import Request
+from specdec_cli.engine import Engine, Request
 from specdec_cli.llama.placement.probe import GPU_PREFIX, ROUNDING_SHARE
 from specdec_cli.measure.bench.suite import filler
 from specdec_cli.measure.kernel_comparison import Comparison
@@ -35,8 +34,8 @@ class Finding(NamedTuple):
 
 def check_rollback(engine: Engine, settings: Settings) -> Finding:
     """Feeds one text twice: plainly, and among wrong guesses. It runs past a sliding window and a GPU's cache step."""
-    weights = engine.lineup.target.weights
-    length = min(max(GPU_PREFIX, min(weights.window, LONGEST_WINDOW)) + TOKENS // 2, engine.lineup.context_limit - 1)
+    weights = engine.target.weights
+    length = min(max(GPU_PREFIX, min(weights.window, LONGEST_WINDOW)) + TOKENS // 2, engine.context_limit - 1)
     text = weights.vocabulary.with_bos(weights.vocabulary.tokenize(filler(length)))[:length]
     start = max(1, length - TOKENS)
 
@@ -50,7 +49,7 @@ def check_rollback(engine: Engine, settings: Settings) -> Finding:
     difference = float(np.abs(plain - drafted).max())
     if not difference:
         return Finding("rollback", True, f"the logits of {len(plain)} tokens are the same bit for bit")
-    bit_exact = engine.lineup.target.calibration(target_role(settings)).bit_exact
+    bit_exact = engine.calibration(settings).bit_exact
     is_rounding = not bit_exact and bool((plain - drafted).std() < ROUNDING_SHARE * plain.std())
     # Other wrong guesses in passes of the same shapes round alike, so any change is a trace that they left.
     # That needs a device that repeats itself, and no experts, whose kernels depend on what the other rows wake.
@@ -63,15 +62,15 @@ def check_rollback(engine: Engine, settings: Settings) -> Finding:
 
 def check_same_text(engine: Engine, settings: Settings) -> Iterator[Finding]:
     strategies = ["auto", "lookup"]
-    if engine.lineup.drafts_for(settings)[0]:  # `auto` may choose never to ask it.
+    if engine.drafts_for(settings):  # `auto` may choose never to ask it.
         strategies += ["fixed", "tree"] if settings.model_draft else ["mtp"]
-    raw = settings.raw or not engine.prompter.has_template
+    raw = settings.raw or not engine.has_template
     for temp in (0.0, 0.8):
         texts = {}
         for strategy in ("plain", *strategies):
             variant = replace(settings, strategy=strategy, temp=temp, seed=1, max_tokens=TOKENS, raw=raw)
-            rounds = list(engine.run(Request(variant, [PROMPT])))
-            texts[strategy] = [token for round in rounds for token in round.tokens]
+            rounds = list(engine.run(Request.of_text(variant, PROMPT)))
+            texts[strategy] = [token for round in rounds for token in round.token_ids]
         differing = [strategy for strategy in strategies if texts[strategy] != texts["plain"]]
         detail = f"{', '.join(differing)} differed from plain" if differing else f"{', '.join(strategies)} equal plain"
         if differing and not rounds[-1].stats.bit_exact:

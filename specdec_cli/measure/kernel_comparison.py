@@ -9,7 +9,7 @@ import numpy as np
 
 from specdec_cli.config.options import KERNELS, Settings
 from specdec_cli.decoding.model import COMMITTED, Logits
-from specdec_cli.engine.loader import place
+from specdec_cli.engine import place
 from specdec_cli.llama.cpu.kernel_choice import why_not_ours
 from specdec_cli.llama.gguf.header import Header
 from specdec_cli.llama.loaded import load_weights

@@ -1,6 +1,7 @@
 """Keeps signals such as Ctrl-C away from code that must not be left halfway."""
 
 import signal
+import threading
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
@@ -8,8 +9,10 @@ _STOP_SIGNALS = [number for number in signal.Signals if number.name in ("SIGINT"
 
 
 @contextmanager
-def noting(numbers: Iterable[int], arrived: list[int]) -> Iterator[None]:
+def _noting(numbers: Iterable[int], arrived: list[int]) -> Iterator[None]:
     """These signals go to `arrived` instead of to their handlers, unless Python could not put a handler back."""
+    if threading.current_thread() is not threading.main_thread():  # Python runs handlers only there.
+        numbers = ()
     handlers = {number: handler for number in numbers if (handler := signal.getsignal(number)) is not None}
     try:
         for number in handlers:
@@ -25,7 +28,7 @@ def deferred() -> Iterator[None]:
     """Signals that would stop the program arrive when the block has ended."""
     arrived: list[int] = []
     try:
-        with noting(_STOP_SIGNALS, arrived):
+        with _noting(_STOP_SIGNALS, arrived):
             yield
     finally:
         for number in arrived:

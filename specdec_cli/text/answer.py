@@ -4,20 +4,13 @@ import codecs
 from collections import deque
 from collections.abc import Iterator, Sequence
 from itertools import groupby
-from typing import Literal, NamedTuple
 
 from specdec_cli.decoding.model import Vocabulary
+from specdec_cli.decoding.output import FinishReason, Span
 from specdec_cli.decoding.tree import Source
 from specdec_cli.text.stop_strings import StopStrings
 from specdec_cli.text.thinking import Part, Thinking
-
-FinishReason = Literal["stop", "length", "context"]
-
-
-class Span(NamedTuple):
-    text: str
-    source: Source
-    thinking: bool = False
+from specdec_cli.text.tools.reader import CallReader
 
 
 class Answer:
@@ -28,7 +21,10 @@ class Answer:
         max_tokens: int | None,
         context_room: int,
         thinking: Thinking | None = None,
+        calls: CallReader | None = None,
     ) -> None:
+        self.was_thinking = False  # Whether the latest token was part of the thinking or of its markers.
+        self._calls = calls
         self.finish_reason: FinishReason | None = None
         self._vocabulary = vocabulary
         self._stop = StopStrings(stop)
@@ -47,14 +43,18 @@ class Answer:
         is_end = self._vocabulary.is_end(token)
         is_last = is_end or self.tokens_left == 0
         thoughts: list[Span] = []
-        for (role, text), origin in self._settle(None if is_end else token, source, is_last):
+        for (role, text), origin in self._classify(None if is_end else token, source, is_last):
             if role == "answer":
-                self._stop.add(self._decoder.decode(text), origin)
+                decoded = self._decoder.decode(text)
+                self._stop.add(self._calls.add(decoded) if self._calls else decoded, origin)
             elif role == "thought":
                 thoughts += self._thoughts.add(text, origin)
         if self._thinking is not None and self._thinking.phase == "inside":
             self._has_thought = True
             thoughts += self._thoughts.release_space() if is_last else []
+        self.was_thinking = self._has_thought and self._thinking is not None and self._thinking.phase != "answer"
+        if self._calls and is_last:
+            self._stop.add(self._calls.finish(), source)
         if self._is_stray_control_token(token):
             self._stop.add_control_token(self._vocabulary.spelling(token))
         spans = [Span(*piece) for piece in self._stop.release(is_last)]
@@ -79,7 +79,7 @@ class Answer:
             or (thinking.phase != "inside" and token not in thinking.markers.symbols)
         )
 
-    def _settle(self, token: int | None, source: Source, is_last: bool) -> Iterator[tuple[Part, Source]]:
+    def _classify(self, token: int | None, source: Source, is_last: bool) -> Iterator[tuple[Part, Source]]:
         """The text whose role is now known, each run with the source of the token that it came from."""
         piece = b"" if token is None else self._vocabulary.piece(token)
         if self._thinking is None or self._thinking.phase == "answer":
@@ -90,7 +90,7 @@ class Answer:
         if token is not None:
             self._thinking, parts = self._thinking.step(token)
         if is_last:
-            parts.append(self._thinking.unsettled())
+            parts.append(self._thinking.held_part())
         labelled = [((role, self._sources.popleft()), byte) for role, text in parts for byte in text]
         for (role, origin), run in groupby(labelled, key=lambda item: item[0]):
             yield Part(role, bytes(byte for _, byte in run)), origin

@@ -4,22 +4,19 @@ import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
-from itertools import product
-from typing import Any, NamedTuple
+from typing import Any
 
-from specdec_cli.errors import SpecdecError
+from specdec_cli.errors import SpecdecError, UsageError
 from specdec_cli.llama.vocabulary import Vocabulary
+from specdec_cli.text.arrangements import arrangements, forms
 from specdec_cli.text.markers import is_marker, start_of_thinking
+from specdec_cli.text.messages import Message
 from specdec_cli.text.sandbox import SANDBOX, LimitExceeded, TemplateError
 from specdec_cli.text.thinking import Thinking
+from specdec_cli.text.tools.formats import FORMATS, ToolFormat, find_format
 
 _RESERVED_OPTIONS = {"messages", "raise_exception", "self", "strftime_now"}
 _SAMPLE_TEXT = "7306418295"  # Shows where a template puts a message.
-
-
-class Message(NamedTuple):
-    role: str
-    content: str
 
 
 class _Unsuited(SpecdecError):
@@ -34,14 +31,23 @@ class ChatTemplate:
         self._template = template
         self._origin = origin
         self._options = options
+        self._tool_format = find_format(template)
 
-    def tokenize(self, messages: Sequence[Message]) -> list[int]:
-        # While the template runs, a message's special-token text is swapped for marks that no tokenizer knows.
-        found = (item for message in messages for item in self._vocabulary.special_tokens_in(message.content).items())
-        special = {text: token for text, token in found if self._is_markup(text, token)}
+    def tool_format(self) -> ToolFormat:
+        if self._tool_format is None:
+            families = "; ".join(format.family for format in FORMATS)
+            raise UsageError(
+                f"The chat template of {self._origin} has no format for tool calls that specdec knows. "
+                f"Leave the tools out, or use a model of one of these families: {families}."
+            )
+        return self._tool_format
+
+    def tokenize(self, messages: Sequence[Message], tools: Sequence[Mapping[str, Any]] = ()) -> list[int]:
+        # While the template runs, special-token text is swapped for marks that no tokenizer knows.
+        found = self._vocabulary.special_tokens_in("\n".join(_strings([messages, tools])))
+        special = {text: token for text, token in found.items() if self._is_markup(text, token)}
         marks = {text: _new_mark() for text in special}
-        escaped = [Message(role, _replace_all(content, marks)) for role, content in messages]
-        rendered = self._render(self._without_unread_system(escaped))
+        rendered = self._render(_escaped(messages, marks), _escaped(tools, marks))
         if marks:
             # llama.cpp finds a user-defined token even in plain text, unless it gets the spelling in two parts.
             cut = _new_mark()
@@ -67,48 +73,29 @@ class ChatTemplate:
 
     @cached_property
     def _sample(self) -> str:
-        return self._try_render([Message("user", _SAMPLE_TEXT)])
+        try:
+            return self._render([{"role": "user", "content": _SAMPLE_TEXT}], ())
+        except _Unsuited:
+            return ""
 
     @property
     def _own_text(self) -> str:
         """The source alone would miss the tags that a template puts together."""
         return self._template + self._sample
 
-    def _without_unread_system(self, messages: Sequence[Message]) -> Sequence[Message]:
-        """Where a template refuses or ignores the system message, that text leads the first user message."""
-        if [message.role for message in messages[:2]] != ["system", "user"] or self._reads_system:
-            return messages
-        return [Message("user", f"{messages[0].content}\n\n{messages[1].content}"), *messages[2:]]
-
-    @cached_property
-    def _reads_system(self) -> bool:
-        rendered = self._try_render([Message("system", _SAMPLE_TEXT), Message("user", "Hello")])
-        return _SAMPLE_TEXT in rendered or _SAMPLE_TEXT not in self._sample
-
-    def _try_render(self, messages: Sequence[Message]) -> str:
-        try:
-            return self._render(messages)
-        except _Unsuited:
-            return ""
-
-    def _render(self, messages: Sequence[Message]) -> str:
-        """In the first form that the template takes whole. A mark at the end of each message shows that it does."""
-        marks = [
-            f"{index:06}{_SAMPLE_TEXT[::-1]}" if content.strip() else "" for index, (_, content) in enumerate(messages)
-        ]
-        marked = [Message(role, content + mark) for (role, content), mark in zip(messages, marks, strict=True)]
+    def _render(self, messages: Sequence[Message], tools: Sequence[Mapping[str, Any]]) -> str:
+        """In the first way that the template takes whole, as a trial with a mark on each part shows."""
         faults = []
-        for trial, variables in zip(_forms(marked), _forms(messages), strict=True):
-            try:
-                rendered = self._run(trial)
-                lost = next(
-                    (message for message, mark in zip(messages, marks, strict=True) if mark not in rendered), None
-                )
-                if lost is None:
-                    return self._run(variables)
-                faults.append(f"it leaves out the text of a message from the {lost.role}")
-            except TemplateError as error:
-                faults.append(str(error).rstrip("."))
+        for arranged in arrangements(messages, self._tool_format):
+            marked, marked_tools, parts = _with_marks(arranged, tools)
+            for trial, variables in zip(forms(marked), forms(arranged), strict=True):
+                try:
+                    rendered = self._run(trial | ({"tools": marked_tools} if tools else {}))
+                    if not (lost := [part for mark, part in parts.items() if mark not in rendered]):
+                        return self._run(variables | ({"tools": tools} if tools else {}))
+                    faults.append(f"it leaves out {lost[0]}")
+                except TemplateError as error:
+                    faults.append(str(error).rstrip("."))
         raise _Unsuited(self._failure(faults[0]))
 
     def _run(self, variables: Mapping[str, Any]) -> str:
@@ -142,20 +129,47 @@ class ChatTemplate:
         return tokens
 
 
-def _forms(messages: Sequence[Message]) -> Iterator[dict[str, Any]]:
-    """Some templates want content as a list of parts, or fail without a field that would change others' prompts."""
-    for in_parts, field in product((False, True), (None, "reasoning_content", "tools")):
-        turns = [
-            {"role": role, "content": [{"type": "text", "text": content}] if in_parts else content}
-            | ({"reasoning_content": ""} if field == "reasoning_content" and role == "assistant" else {})
-            for role, content in messages
-        ]
-        yield {"messages": turns} | ({"tools": []} if field == "tools" else {})
+def _with_marks(
+    messages: Sequence[Message], tools: Sequence[Mapping[str, Any]]
+) -> tuple[list[Message], list[Any], dict[str, str]]:
+    """Copies with a mark on each part that must reach the prompt, and what each mark stands for."""
+    parts: dict[str, str] = {}
+
+    def marked(holder: Mapping[str, Any], key: str, part: str) -> dict[str, Any]:
+        parts[mark := f"{len(parts):06}{_SAMPLE_TEXT[::-1]}"] = part
+        return {**holder, key: holder[key] + mark}
+
+    def with_name(holder: Mapping[str, Any], part: str) -> dict[str, Any]:
+        return {**holder, "function": marked(holder["function"], "name", part)}
+
+    def turn(message: Message) -> Message:
+        if "tool_calls" in message:  # Many templates show the calls in place of any text.
+            return message | {"tool_calls": [with_name(call, "a tool call") for call in message["tool_calls"]]}
+        part = f"the text of a message from the {message['role']}"
+        return marked(message, "content", part) if message["content"].strip() else message
+
+    return list(map(turn, messages)), [with_name(tool, "the tools") for tool in tools], parts
+
+
+def _strings(value: Any) -> Iterator[str]:
+    if isinstance(value, str):
+        yield value
+    elif isinstance(value, Mapping | list | tuple):
+        for item in value.items() if isinstance(value, Mapping) else value:
+            yield from _strings(item)
+
+
+def _escaped(value: Any, marks: Mapping[str, str]) -> Any:
+    if marks and isinstance(value, Mapping):
+        return {_escaped(key, marks): _escaped(item, marks) for key, item in value.items()}
+    if marks and isinstance(value, list | tuple):
+        return [_escaped(item, marks) for item in value]
+    return _replace_all(value, marks) if isinstance(value, str) else value
 
 
 def _new_mark() -> str:
-    """Digits, because a template may change the case of letters."""
-    return f"\ue000{int.from_bytes(os.urandom(8), 'big')}\ue001"
+    """Digits, because a template may change the case of letters, and escape other characters."""
+    return f"{int.from_bytes(os.urandom(12), 'big'):029}"
 
 
 def _any_of(texts: Mapping[str, object]) -> str:

@@ -27,7 +27,9 @@ class StopStrings:
         """The text that is now safe to show."""
         starts = [start for string in self._strings if (start := self._held.find(string)) >= 0]
         self.has_matched = bool(starts)
-        count = min(starts) if starts else len(self._held) if is_last else self._start_of_partial_match()
+        count = (
+            min(starts) if starts else len(self._held) if is_last else start_of_partial_match(self._held, self._strings)
+        )
         self._held, released = self._held[count:], []
         while count > 0:
             text, source = self._pieces.popleft()
@@ -43,7 +45,8 @@ class StopStrings:
             self._held += text
             self._pieces.append((text, source))
 
-    def _start_of_partial_match(self) -> int:
-        held = self._held
-        starts = (start for start in range(len(held)) for string in self._strings if string.startswith(held[start:]))
-        return next(starts, len(held))
+
+def start_of_partial_match(text: str, strings: Sequence[str]) -> int:
+    """Where the longest end of the text starts that is the beginning of one of the strings."""
+    starts = (start for start in range(len(text)) for string in strings if string.startswith(text[start:]))
+    return next(starts, len(text))

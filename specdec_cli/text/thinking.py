@@ -59,17 +59,17 @@ class Thinking(NamedTuple):
         return self.step(token)[0]
 
     def step(self, token: int) -> "tuple[Thinking, list[Part]]":
-        """The next state, and what is now settled of the held text and the token's own, in order."""
+        """The next state, and what is now decided of the held text and the token's own, in order."""
         markers, phase, held, gap = self
-        settled: list[tuple[Role, str]] = []
+        decided: list[tuple[Role, str]] = []
         for symbol in markers.read(token):
             held += symbol
             if phase == "inside":
                 start = next(start for start in range(len(held) + 1) if markers.closing.startswith(held[start:]))
-                settled.append(("thought", held[:start]))
+                decided.append(("thought", held[:start]))
                 held = held[start:]
                 if held == markers.closing:
-                    settled.append(("marker", held))
+                    decided.append(("marker", held))
                     phase, held, gap = "after", "", 0
             elif phase != "answer":
                 begun = held.lstrip(_SPACE)
@@ -78,20 +78,20 @@ class Thinking(NamedTuple):
                     gap += 1
                     # Before, it may belong to an answer that comes with no thinking. A space may be an indent.
                     if phase == "after" and symbol in "\r\n":
-                        settled.append(("marker", held))
+                        decided.append(("marker", held))
                         held = ""
                 elif begun in openings or begun in markers.headers:
-                    settled.append(("marker", held))
+                    decided.append(("marker", held))
                     phase, held = "inside" if begun in openings else phase, ""
                 elif not begun or not any(marker.startswith(begun) for marker in (*openings, *markers.headers)):
                     phase = "answer"
         if phase == "answer":
-            settled.append(("answer", held))
+            decided.append(("answer", held))
             held = ""
-        parts = [Part(role, markers.text(symbols)) for role, symbols in settled if symbols]
+        parts = [Part(role, markers.text(symbols)) for role, symbols in decided if symbols]
         return Thinking(markers, phase, held, gap), parts
 
-    def unsettled(self) -> Part:
+    def held_part(self) -> Part:
         """What the held text is if the output ends here."""
         return Part("thought" if self.phase == "inside" else "answer", self.markers.text(self.held))
 

@@ -3,22 +3,37 @@
 import os
 import stat
 import sys
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from time import monotonic, sleep
 from typing import TYPE_CHECKING, TextIO
 
 from specdec_cli.decoding.stats import Stats
+from specdec_cli.errors import InvalidAnswer
 from specdec_cli.ui.console import end_line_before_next_note, is_terminal, printable, send, takes_colour, takes_escapes
 from specdec_cli.ui.progress import REDRAW_SECONDS, TerminalReporter
 from specdec_cli.ui.screen import DIM, LiveScreen, Piece, Screen
-from specdec_cli.ui.summary import figure
+from specdec_cli.ui.summary import figure, print_summary
 
 if TYPE_CHECKING:
-    from specdec_cli.decoding.loop import Round
+    from specdec_cli import Piece as AnswerPiece
+    from specdec_cli import Result, Stream
 
 # Green, cyan and magenta. The target's own tokens keep the terminal's colour.
 _SOURCE_STYLES = {"draft": "32", "lookup": "36", "grammar": "35"}
 _READER_SECONDS = 0.05  # For the program behind a pipe to print the last token.
+
+
+def show_answer(stream: "Stream", reporter: TerminalReporter, show_text: bool = True, colour: bool = False) -> "Result":
+    """Ctrl-C passes on, after a summary of what was written."""
+    try:
+        with stream, suppress(InvalidAnswer), AnswerStream(reporter, show_text=show_text, colour=colour) as shown:
+            for piece in stream:
+                shown.write(piece)
+    except KeyboardInterrupt:
+        if stream.result.token_ids and not reporter.quiet:
+            print_summary(stream.result.stats, None)
+        raise
+    return stream.result
 
 
 class _Channel:
@@ -69,7 +84,7 @@ class AnswerStream:
             if error_type is None:  # Otherwise the first failure is the one to report.
                 raise
 
-    def write(self, round: "Round") -> None:
+    def write(self, round: "AnswerPiece") -> None:
         screen = self._screen or self._take_terminal()
         pieces: list[Piece] = []
         verbatim = ""

@@ -8,7 +8,7 @@ from specdec_cli.decoding.stats import Stats
 from specdec_cli.ui.console import is_terminal, print_note, printable, terminal_width
 
 if TYPE_CHECKING:
-    from specdec_cli.text.answer import FinishReason
+    from specdec_cli.decoding.output import FinishReason
 
 _NOTABLE_ROLLBACK_SHARE = 0.01
 _LEAST_SHOWN_SECONDS = 0.005
@@ -21,6 +21,10 @@ def print_summary(stats: Stats, finish_reason: "FinishReason | None") -> None:
     width = terminal_width(sys.stderr) if is_terminal(sys.stderr) else None
     for phrases in lines:
         print_note("\n".join(_fold(phrases, width)) if width else ", ".join(phrases))
+
+
+def brief_figures(stats: Stats) -> str:
+    return ", ".join([*_speed(stats, "stop"), _drafting(stats)[0]])
 
 
 def figure(value: float | None, spec: str) -> str:

@@ -6,8 +6,8 @@ from typing import Protocol
 from specdec_cli.decoding.model import COMMITTED
 from specdec_cli.llama.context import Context, State
 
-LANES = 32
-PARKING_LANE = LANES
+BRANCH_SEQUENCES = 32
+PARKING_SEQUENCE = BRANCH_SEQUENCES
 MAX_PARKED_CELLS = 256
 
 
@@ -29,8 +29,8 @@ class Cache(Protocol):
 class AttentionCache:
     """A tree of rows in a KV cache, full or sliding-window.
 
-    llama.cpp takes no attention mask: a row sees the cells of its sequence. So each leaf has a sequence, its lane,
-    and a row belongs to the lanes of all the leaves below it.
+    llama.cpp takes no attention mask: a row sees the cells of its sequence. So each leaf has a sequence,
+    and a row belongs to the sequences of all the leaves below it.
 
     Attention sums in cell order, so logits stay bit for bit the same only while the text's cells are in order.
     New rows fill the first free cells. A rejected cell that lies before a kept one is therefore parked, not freed.
@@ -40,11 +40,11 @@ class AttentionCache:
         self.length = length
         self._context = context
         self._parked = 0
-        self._shared = [0] * LANES  # How much of the committed text each lane already holds.
+        self._shared = [0] * BRANCH_SEQUENCES  # How much of the committed text each sequence already holds.
         self._parents: list[int] = []
         self._positions: list[int] = []
-        self._lane_of_row: list[int] = []  # One of the lanes that hold each open row.
-        self._tips = [COMMITTED]  # The last row of each lane in use.
+        self._sequence_of_row: list[int] = []  # One of the sequences that hold each open row.
+        self._tips = [COMMITTED]  # The last row of each sequence in use.
 
     @property
     def has_gaps(self) -> bool:
@@ -55,46 +55,46 @@ class AttentionCache:
         for parent in parents:
             self._parents.append(parent)
             self._positions.append(self._position(parent) + 1)
-        lanes_of_row: list[list[int]] = [[] for _ in parents]
+        sequences_of_row: list[list[int]] = [[] for _ in parents]
         for leaf in sorted(set(range(first, len(self._parents))).difference(parents)):
             new_rows, anchor = [], leaf
             while anchor >= first:
                 new_rows.append(anchor)
                 anchor = self._parents[anchor]
-            lane = self._tips.index(anchor) if anchor in self._tips else self._fork(anchor)
-            self._tips[lane] = leaf
+            sequence = self._tips.index(anchor) if anchor in self._tips else self._fork(anchor)
+            self._tips[sequence] = leaf
             for row in new_rows:
-                lanes_of_row[row - first].append(lane)
-        self._lane_of_row += [lanes[0] for lanes in lanes_of_row]
-        return self._positions[first:], lanes_of_row if len(self._tips) > 1 else None
+                sequences_of_row[row - first].append(sequence)
+        self._sequence_of_row += [sequences[0] for sequences in sequences_of_row]
+        return self._positions[first:], sequences_of_row if len(self._tips) > 1 else None
 
     def commit(self, path: Sequence[int]) -> None:
         if path and self._parked + path[-1] + 1 - len(path) > MAX_PARKED_CELLS:
             path = [row for index, row in enumerate(path) if row == index]  # The rest is fed again, in order.
         context, start, end = self._context, self.length, self.length + len(path)
-        winner = self._lane_of_row[path[-1]] if path else 0
+        winner = self._sequence_of_row[path[-1]] if path else 0
         for row in set(range(path[-1] if path else 0)).difference(path):
-            context.share(self._lane_of_row[row], PARKING_LANE, self._positions[row], self._positions[row] + 1)
+            context.share(self._sequence_of_row[row], PARKING_SEQUENCE, self._positions[row], self._positions[row] + 1)
             self._parked += 1
-        for lane in range(len(self._tips)):
-            self._shared[lane] = end if lane == winner else start
-            context.cut(lane, self._shared[lane])
+        for sequence in range(len(self._tips)):
+            self._shared[sequence] = end if sequence == winner else start
+            context.cut(sequence, self._shared[sequence])
         if winner:
             context.share(winner, 0, start, end)
         self.length = end
-        self._parents, self._positions, self._lane_of_row, self._tips = [], [], [], [COMMITTED]
+        self._parents, self._positions, self._sequence_of_row, self._tips = [], [], [], [COMMITTED]
 
     def _position(self, row: int) -> int:
         return self.length - 1 if row == COMMITTED else self._positions[row]
 
     def _fork(self, anchor: int) -> int:
-        """A new lane that holds the text up to and including `anchor`."""
-        lane = len(self._tips)
-        assert lane < LANES
-        source = 0 if anchor == COMMITTED else self._lane_of_row[anchor]
-        self._context.share(source, lane, self._shared[lane], self._position(anchor) + 1)
+        """A new sequence that holds the text up to and including `anchor`."""
+        sequence = len(self._tips)
+        assert sequence < BRANCH_SEQUENCES
+        source = 0 if anchor == COMMITTED else self._sequence_of_row[anchor]
+        self._context.share(source, sequence, self._shared[sequence], self._position(anchor) + 1)
         self._tips.append(anchor)
-        return lane
+        return sequence
 
 
 class RecurrentCache:

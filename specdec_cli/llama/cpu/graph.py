@@ -28,7 +28,7 @@ def op_id(name: str) -> int:
 
 
 INPUT, COMPUTE = 1, 16  # A tensor's flags. A node without the second is skipped.
-NO_OP, PRODUCT, EXPERT_PRODUCT = map(op_id, ("NONE", "MUL_MAT", "MUL_MAT_ID"))
+NO_OP, MUL_MAT, MUL_MAT_ID = map(op_id, ("NONE", "MUL_MAT", "MUL_MAT_ID"))
 SET_ROWS, ATTENTION, CUSTOM = map(op_id, ("SET_ROWS", "FLASH_ATTN_EXT", "CUSTOM"))
 VIEWS = [op_id(name) for name in ("VIEW", "RESHAPE", "PERMUTE", "TRANSPOSE")]
 
@@ -66,7 +66,7 @@ def _array(**interface: object) -> NDArray[Any]:
 
 
 def read_tensors(addresses: Integers) -> Tensors:
-    """Copies. Nothing that lies between them is touched."""
+    """Copies the tensors at these addresses. The memory between them may be unmapped, and is not read."""
     if not len(addresses):
         return np.empty(0, TENSOR)
     lowest, highest = int(addresses.min()), int(addresses.max())

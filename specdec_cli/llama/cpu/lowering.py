@@ -17,7 +17,7 @@ from specdec_cli.llama.cpu import graph
 from specdec_cli.llama.cpu.graph import Integers, Tensors, read_tensors
 
 _F32 = ggml.TYPE_IDS["f32"]
-_PRODUCTS = (graph.PRODUCT, graph.EXPERT_PRODUCT)
+_PRODUCTS = (graph.MUL_MAT, graph.MUL_MAT_ID)
 _ALL_THREADS = -1
 
 # ggml's small operations, which run as steps of a program, and so need no barrier between them. Each treats a row alike

@@ -12,9 +12,8 @@ import numpy as np
 
 from specdec_cli.decoding.costs import CostTable
 from specdec_cli.decoding.model import COMMITTED, MAX_WIDTH, Logits
-from specdec_cli.drafting.mtp_head import MtpHead
 from specdec_cli.llama.cpu import graph
-from specdec_cli.llama.model import LlamaModel
+from specdec_cli.llama.model import LlamaModel, RunPlan
 from specdec_cli.llama.vocabulary import Vocabulary
 from specdec_cli.reporting import Advance
 
@@ -69,24 +68,15 @@ def _narrowest_widths(model: LlamaModel) -> list[int]:
     """Those to try. With 2, a lone row is padded."""
     header = model.weights.header
     multiplies_floats = header.has_float_weights or header.count("expert_count")  # The router of experts is F32.
-    if not multiplies_floats or not model.context.leaves_to_ggml(graph.PRODUCT):
+    if not multiplies_floats or not model.context.leaves_to_ggml(graph.MUL_MAT):
         return [1]
     # On x86 a lone float row has a kernel of its own. A few rows can agree all the same, by chance.
     return [1, 2] if model.on_gpu or platform.machine() not in ("x86_64", "AMD64") else [2]
 
 
-def probe_head(head: MtpHead) -> Calibration:
-    head.follow(0, [0], np.zeros((1, head.weights.hidden_width), np.float32))
-    seconds = []
-    for row in range(ONE_ROW_SAMPLES):
-        started = time.perf_counter()
-        head.extend([0], [row - 1], 1, 1)
-        seconds.append(time.perf_counter() - started)
-    return Calibration(CostTable({1: statistics.median(seconds)}), bit_exact=False)
-
-
 class _Probe:
     def __init__(self, model: LlamaModel, advance: Advance) -> None:
+        model.start(RunPlan())
         self._model = model
         self._advance = advance
         self._widths = [width for width in WIDTHS if width <= model.max_width]
@@ -97,14 +87,13 @@ class _Probe:
         if self._prefix:
             model.prefill(self._prefix, lambda amount: None)
             self._prefix_state = model.context.save()
-        model.by_head = False
         few_rows = self._widths[min(3, len(self._widths) - 1)]
         expected = self._from_start(few_rows)  # Pages the weights in, too.
         # A recurrent model saves its state for every rollback, and each save would put the cache back in cell order.
         if model.context.rewriter and not model.is_recurrent:
-            model.by_head = True
+            model.start(RunPlan(by_head=True))
             agrees = np.array_equal(self._from_start(few_rows), expected)
-            model.by_head = agrees and model.context.cache_order.is_in_effect
+            model.start(RunPlan(by_head=agrees and model.context.cache_order.is_in_effect))
         self._seconds.clear()
 
     def group_from(self, narrowest: int) -> list[int]:
@@ -114,7 +103,7 @@ class _Probe:
         """
         model, group = self._model, [narrowest]
         has_ggml_experts = model.weights.header.count("expert_count") > 0 and not model.on_gpu
-        has_ggml_experts &= model.context.leaves_to_ggml(graph.EXPERT_PRODUCT)
+        has_ggml_experts &= model.context.leaves_to_ggml(graph.MUL_MAT_ID)
         expected = self._from_start(narrowest)
         for width in self._widths[self._widths.index(narrowest) + 1 :]:
             if has_ggml_experts and width >= EXPERT_KERNEL_ROWS:
@@ -137,7 +126,7 @@ class _Probe:
             self._from_start(widths[0])
         model.restore([], None)
         costs = CostTable({width: statistics.median_low(self._seconds[width]) for width in widths})
-        return Calibration(costs, bit_exact, model.by_head, model.context.is_covered)
+        return Calibration(costs, bit_exact, model.plan.by_head, model.context.is_covered)
 
     def _from_start(self, width: int) -> Logits:
         self._model.restore(self._prefix, self._prefix_state)

@@ -67,7 +67,7 @@ def _main(path: str, fields: dict[str, Any], mtp_head: bool) -> None:
 def _first_passes(weights: Weights, mtp_head: bool, rewritten: bool) -> Logits:
     """One of several rows, and one of a single row."""
     tokens, logits = sample_tokens(weights.vocabulary, ROWS), []
-    hidden = np.random.default_rng(0).standard_normal((ROWS, weights.hidden_width), np.float32)
+    hidden = np.random.default_rng(0).standard_normal((ROWS, weights.hidden_size), np.float32)
     with closing(Context(weights, ContextShape(cells=256, batch_rows=64, sequences=1, mtp_head=mtp_head))) as context:
         if not rewritten:
             context.lowering = None

@@ -1,6 +1,7 @@
 """Keeps what the probe found, and what live passes have taught since. A file that cannot be used costs a new probe."""
 
 import json
+from collections.abc import Callable
 from pathlib import Path
 
 from specdec_cli.decoding.costs import CostTable
@@ -9,6 +10,27 @@ from specdec_cli.system.storage import cache_folder, read_checked, write_checked
 
 _FORMAT = 2  # Part of the name, so that a file in another format is never read.
 _FLAGS = ("bit_exact", "by_head", "covered")
+
+
+class Calibrations:
+    """One model's, by its role: from memory, from disk, or from a probe."""
+
+    def __init__(self, fingerprint: str) -> None:
+        self._fingerprint = fingerprint
+        self._by_role: dict[str, Calibration] = {}
+
+    def get(self, role: str, probe: Callable[[], Calibration]) -> Calibration:
+        if role not in self._by_role:
+            path = costs_path(self._fingerprint, role)
+            if (calibration := load_calibration(path)) is None:
+                save_calibration(path, calibration := probe())
+            self._by_role[role] = calibration
+        return self._by_role[role]
+
+    def save(self) -> None:
+        """As live passes have corrected them."""
+        for role, calibration in self._by_role.items():
+            save_calibration(costs_path(self._fingerprint, role), calibration)
 
 
 def costs_path(fingerprint: str, role: str) -> Path:

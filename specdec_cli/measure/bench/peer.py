@@ -19,10 +19,9 @@ from pathlib import Path
 from time import perf_counter, sleep
 from typing import Any, NamedTuple
 
-from specdec_cli.drafting.mtp_head import MtpHead
-from specdec_cli.engine.prompting import SAMPLER_SETTINGS
+from specdec_cli.drafting.drafter import LoadedDraft
+from specdec_cli.engine import SAMPLER_SETTINGS
 from specdec_cli.errors import SpecdecError
-from specdec_cli.llama.loaded import LoadedModel
 from specdec_cli.measure.bench.arms import distinct_names
 from specdec_cli.measure.bench.runs import EngineRunner, Job, Run
 
@@ -34,7 +33,7 @@ class Course(NamedTuple):
     """What a server shares with specdec's arms."""
 
     baseline: EngineRunner  # Supplies the target, the prompt's tokens and the sampler.
-    draft: LoadedModel | None
+    draft: LoadedDraft | None
     context: int
     reuses_prompts: bool
     seconds_left: Callable[[], float]
@@ -49,14 +48,14 @@ class Peer:
 
     def run(self, job: Job) -> Run:
         baseline = self._course.baseline
-        request, prompter = baseline.request(job), baseline.engine.prompter
-        sampler = prompter.sampler(request.settings)
+        request, _, prompt, rule = baseline.engine.prepare(baseline.request(job))
+        sampler = rule.sampler
         body = {key: getattr(sampler, key) for key in SAMPLER_SETTINGS if key != "temp"} | {
-            "prompt": prompter.prompt(request).tokens,
+            "prompt": prompt.tokens,
             "n_predict": job.max_tokens,
             "temperature": sampler.temp,
             "seed": job.seed % (2**32 - 1),
-            "stop": request.settings.stop,
+            "stop": request.options.stop,
             "cache_prompt": self._course.reuses_prompts,
             "return_tokens": True,
         }
@@ -85,7 +84,7 @@ class Peer:
 def start_peers(program: Path, more_arguments: Sequence[str], course: Course) -> Iterator[AbstractContextManager[Peer]]:
     """Its plain decoding, its default way to draft with what there is, and one server for each of `more_arguments`."""
     draft = course.draft
-    kind = "ngram-simple" if draft is None else "draft-mtp" if isinstance(draft.model, MtpHead) else "draft-simple"
+    kind = draft.llama_server_type if draft else "ngram-simple"
     arms = list(dict.fromkeys(tuple(shlex.split(text)) for text in ("", f"--spec-type {kind}", *more_arguments)))
     # Without folders, because a report gets pasted in public.
     names = distinct_names([" ".join(Path(word).name for word in words) or "plain" for words in arms])
@@ -97,7 +96,7 @@ def _shared_arguments(course: Course, own: Sequence[str]) -> list[str]:
     def layers(count: int) -> int | str:
         return "all" if count < 0 else count
 
-    target, draft = course.baseline.engine.lineup.target.weights, course.draft
+    target, draft = course.baseline.engine.target.weights, course.draft
     placement = target.placement
     words: list[Any] = ["-m", target.header.path, "-c", course.context, "-np", 1, "--cache-ram", 0]
     words += ["-t", placement.threads, "-ngl", layers(placement.gpu_layers)]

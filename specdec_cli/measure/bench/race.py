@@ -9,7 +9,7 @@ from pathlib import Path
 from time import monotonic
 from typing import Literal, NamedTuple
 
-from specdec_cli.engine.engine import Engine, target_role
+from specdec_cli.engine import Engine
 from specdec_cli.errors import SpecdecError, UsageError
 from specdec_cli.measure.bench import peer
 from specdec_cli.measure.bench.arms import BASELINE, Arm, with_baseline
@@ -63,6 +63,7 @@ class Race:
         self._engine = engine
         self._plan = plan
         self._reporter = reporter
+        self._silent = CheckingReporter(Reporter(), self._check)
         self._deadline = inf
         self._filler = ""
         self._notices: dict[str, None] = {}
@@ -70,7 +71,6 @@ class Race:
     def run(self) -> Outcome:
         outcome, started = Outcome(), monotonic()
         self._deadline = started + self._plan.seconds
-        self._engine.reporter = CheckingReporter(Reporter(), self._check)
         try:
             with ExitStack() as peers:
                 outcome.arms = self._arms()
@@ -102,30 +102,29 @@ class Race:
             raise OutOfTime
 
     def _arms(self) -> list[Arm]:
-        lineup, plan = self._engine.lineup, self._plan
-        calibration = lineup.target.calibration(target_role(plan.arms[0].settings))
+        engine, plan = self._engine, self._plan
+        calibration = engine.calibration(plan.arms[0].settings, self._silent)
         widths = calibration.costs.widths
-        # The GPU may have had no room for the draft, and the lineup has said so.
-        runnable = [arm for arm in plan.arms if lineup.can_run(arm.settings)] or plan.arms
+        # The GPU may have had no room for the draft, and the engine has said so.
+        runnable = [arm for arm in plan.arms if engine.can_run(arm.settings)] or plan.arms
         arms = with_baseline(runnable, pads_single_rows=widths[0] > 1)
-        if plan.weighs_fast_math and widths[-1] < lineup.target_model.max_width:
+        if plan.weighs_fast_math and widths[-1] < engine.target.model.max_width:
             arms += [arm.with_fast_math() for arm in arms if arm.settings.method == "auto"][:1]
         for arm in arms:
-            self._engine.get_ready(arm.settings)
+            self._engine.get_ready(arm.settings, self._silent)
         return arms
 
     def _runners(self, arms: Sequence[Arm], peers: ExitStack) -> list[Runner]:
         engine, plan = self._engine, self._plan
-        runners = [EngineRunner(engine, arm, self._check) for arm in arms]
+        runners = [EngineRunner(engine, arm, self._check, plan.depth or None) for arm in arms]
         if plan.depth:
-            tokens_per_sentence = len(engine.lineup.target.weights.vocabulary.tokenize(filler(50))) / 50
+            tokens_per_sentence = len(engine.target.weights.vocabulary.tokenize(filler(50))) / 50
             self._filler = f"{filler(max(1, round(plan.depth / tokens_per_sentence)))}\n\nSet that log aside.\n\n"
-            engine.lineup.limit_reuse(plan.depth)
         context = max(self._prompt_tokens(runners[0], case) for case in plan.cases)
         if not plan.server:
             return [*runners]
         context += max(arms[0].settings.max_tokens or 0, USUAL_TOKENS) + len(WARM_UP)
-        draft = next(filter(None, (engine.lineup.drafts_for(arm.settings)[0] for arm in arms)), None)
+        draft = next((draft for arm in arms for draft in engine.drafts_for(arm.settings)), None)
         course = peer.Course(runners[0], draft, context, bool(plan.depth), self._seconds_left)
         started = peer.start_peers(plan.server, plan.server_arguments, course)
         return [*runners, *map(peers.enter_context, started)]
@@ -135,7 +134,7 @@ class Race:
 
     def _prompt_tokens(self, baseline: EngineRunner, case: Case) -> int:
         try:
-            return len(self._engine.prompter.prompt(baseline.request(Job(self._filler + case.prompt, 1, 0))).tokens)
+            return len(self._engine.prepare(baseline.request(Job(self._filler + case.prompt, 1, 0))).prompt.tokens)
         except SpecdecError as error:
             depth = f", after --depth {self._plan.depth}" if self._plan.depth else ""
             raise UsageError(f"The prompt on line {case.line}{depth}: {error}") from None
@@ -143,14 +142,13 @@ class Race:
     def _warm_up(self, runners: Sequence[Runner]) -> int:
         """Costs are learned here, as earlier use would have, and frozen after. Returns how long the answers may be."""
         engine, plan = self._engine, self._plan
-        one_row = engine.lineup.target.calibration(target_role(plan.arms[0].settings)).costs.seconds(plan.depth)[0]
+        one_row = engine.calibration(plan.arms[0].settings).costs.seconds(plan.depth)[0]
         tokens = max(2, min(WARM_UP_TOKENS, int(WARM_UP_SHARE * plan.seconds / len(runners) / one_row)))
         runs = []
         with self._reporter.task("Warming up", len(runners)) as advance:
             for runner in runners:
-                runs.append(runner.run(Job(self._filler + WARM_UP, tokens, 0)))
+                runs.append(runner.run(Job(self._filler + WARM_UP, tokens, 0, learn=True)))
                 advance(1)
-        engine.learn = False
         self._notices = {notice: None for run in runs for notice in run.notices}
         per_token = sum(1 / (run.tokens_per_second or 1 / one_row) for run in runs)
         # A third of the time is left for the prompts.

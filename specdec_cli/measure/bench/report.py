@@ -11,10 +11,10 @@ import psutil
 
 from specdec_cli import __version__
 from specdec_cli.config.options import Settings
-from specdec_cli.engine.engine import Engine, target_role
+from specdec_cli.engine import Engine
 from specdec_cli.llama.library import llama_cpp
-from specdec_cli.llama.loaded import LoadedModel
 from specdec_cli.llama.placement import devices
+from specdec_cli.llama.weights import Weights
 from specdec_cli.measure.bench import estimates
 from specdec_cli.measure.bench.advice import advise
 from specdec_cli.measure.bench.arms import BASELINE, PLAIN, Arm
@@ -25,7 +25,7 @@ Report = dict[str, Any]
 
 
 def make_report(engine: Engine, plan: Plan, outcome: Outcome, command_for: Callable[[Settings], str]) -> Report:
-    lineup, heats, settings = engine.lineup, outcome.heats, plan.arms[0].settings
+    heats, settings = outcome.heats, plan.arms[0].settings
     own = {arm.name: arm for arm in outcome.arms}
     reference = PLAIN if own[BASELINE].settings.fast_math != settings.fast_math else BASELINE
     rivals = [name for name in heats[0].runs if name not in own]
@@ -36,7 +36,7 @@ def make_report(engine: Engine, plan: Plan, outcome: Outcome, command_for: Calla
     advised, reasons = advise(arms, settings.fast_math, outcome.seconds)
     # The baseline may use fast math only to get at single rows.
     command = command_for(replace(own[advised].settings, fast_math=settings.fast_math))
-    calibration = lineup.target.calibration(target_role(settings))
+    calibration = engine.calibration(settings)
     return {
         "format": FORMAT,
         "versions": {
@@ -46,16 +46,16 @@ def make_report(engine: Engine, plan: Plan, outcome: Outcome, command_for: Calla
         },
         "hardware": {
             "cpu": devices.cpu_name(),
-            "threads": lineup.threads,
+            "threads": engine.target.weights.placement.threads,
             "gpus": [gpu.description for gpu in devices.gpus()],
             "memory_bytes": psutil.virtual_memory().total,
             "system": f"{platform.system()} {platform.machine()}",
         },
-        "target": _model(lineup.target) | {"bit_exact": calibration.bit_exact},
+        "target": _model(engine.target.weights) | {"bit_exact": calibration.bit_exact},
         "prompts": len({heat.case for heat in heats}),
         "max_tokens": outcome.max_tokens,
         "depth": plan.depth,
-        "temp": engine.prompter.sampler(settings).temp,
+        "temp": engine.sampler(settings).temp,
         "seconds": outcome.seconds,
         "ended_by": outcome.ended_by,
         **cost_curve(dict(zip(calibration.costs.widths, calibration.costs.seconds(plan.depth), strict=True))),
@@ -87,9 +87,8 @@ def cost_curve(seconds_by_width: dict[int, float]) -> Report:
     }
 
 
-def _model(loaded: LoadedModel) -> Report:
+def _model(weights: Weights) -> Report:
     """The file's name alone: a report gets pasted in public, and a path holds the user's name."""
-    weights = loaded.weights
     return {
         "file": weights.header.path.name,
         "bytes": weights.header.weight_bytes,
@@ -102,8 +101,8 @@ def _model(loaded: LoadedModel) -> Report:
 def _describe(engine: Engine, name: str, arm: Arm | None) -> Report:
     if arm is None:
         return {"name": name, "program": "llama-server"}
-    settings, target = arm.settings, engine.lineup.target
-    drafts = [draft for draft in engine.lineup.drafts_for(settings) if draft and draft.weights is not target.weights]
+    settings, target = arm.settings, engine.target
+    drafts = [draft for draft in engine.drafts_for(settings) if draft.weights is not target.weights]
     return {
         "name": name,
         "program": "specdec",
@@ -113,7 +112,7 @@ def _describe(engine: Engine, name: str, arm: Arm | None) -> Report:
         "draft_max": settings.draft_max,
         "accept": settings.accept,
         "fast_math": settings.fast_math,
-        "drafts": list(map(_model, drafts)),
+        "drafts": [_model(draft.weights) for draft in drafts],
     }
 
 

@@ -6,15 +6,16 @@ from dataclasses import dataclass, field, replace
 from time import perf_counter
 from typing import NamedTuple, Protocol
 
-from specdec_cli.engine.engine import Engine
-from specdec_cli.engine.request import Request
+from specdec_cli.engine import Engine, Request
 from specdec_cli.measure.bench.arms import Arm
+from specdec_cli.reporting import CheckingReporter, Reporter
 
 
 class Job(NamedTuple):
     prompt: str
     max_tokens: int
     seed: int
+    learn: bool = False  # Whether its timings correct the costs that later runs start from.
 
 
 @dataclass
@@ -49,23 +50,25 @@ class EngineRunner:
     engine: Engine
     arm: Arm
     check: Callable[[], None]  # Raises when the time is up.
+    reuse_limit: int | None = None
 
     @property
     def name(self) -> str:
         return self.arm.name
 
     def request(self, job: Job) -> Request:
-        return Request(replace(self.arm.settings, max_tokens=job.max_tokens, seed=job.seed), [job.prompt])
+        return Request.of_text(replace(self.arm.settings, max_tokens=job.max_tokens, seed=job.seed), job.prompt)
 
     def run(self, job: Job) -> Run:
         run, started = Run([], 0, 0, 0, 0, 0, 0), perf_counter()
-        for round in self.engine.run(self.request(job)):
+        reporter = CheckingReporter(Reporter(), self.check)
+        for piece in self.engine.run(self.request(job), reporter, job.learn, self.reuse_limit):
             run.first_token_seconds = run.first_token_seconds or perf_counter() - started
-            run.token_ids += round.tokens
-            run.passed.update(range(1, len(round.tokens)))
-            run.reached.update(range(1, min(round.draft_depth, len(round.tokens) - bool(round.finish_reason)) + 1))
+            run.token_ids += piece.token_ids
+            run.passed.update(range(1, len(piece.token_ids)))
+            run.reached.update(range(1, min(piece.draft_depth, len(piece.token_ids) - bool(piece.finish_reason)) + 1))
             self.check()
-        run.job_seconds, stats = perf_counter() - started, round.stats
+        run.job_seconds, stats = perf_counter() - started, piece.stats
         run.decode_seconds, run.target_passes = stats.decode_seconds, stats.target_passes
         run.drafted, run.accepted, run.notices = stats.drafted, stats.accepted, stats.notices
         return run

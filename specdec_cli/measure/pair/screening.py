@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple
 
-from specdec_cli.engine.loader import why_unfit_to_draft
+from specdec_cli.drafting.kinds import why_unfit_to_draft
 from specdec_cli.errors import SpecdecError
 from specdec_cli.llama.gguf.header import Header
 from specdec_cli.llama.gguf.heads import is_head_only

@@ -67,7 +67,7 @@ def record_forecasts(
     while True:
         for row in logits:
             history = History(text, len(recording.prompt) + len(forecasts))
-            forecasts.append(sampler.forecast(row[:shared_vocabulary], history, foresee=True))
+            forecasts.append(sampler.forecast(row[:shared_vocabulary], history, shared_noise=True))
         if len(forecasts) == len(recording.answer):
             return forecasts
         # The first few go one by one, as draft steps do, so that their cost is measured live.
@@ -115,7 +115,7 @@ class _RecordedSampler(Sampler):
     def pick(self, logits: Logits, history: History) -> int:
         return self.recording.answer[history.position - len(self.recording.prompt)]
 
-    def forecast(self, logits: Logits, history: History, foresee: bool) -> Distribution:
+    def forecast(self, logits: Logits, history: History, shared_noise: bool) -> Distribution:
         """Below a wrong guess nothing was recorded. There only the draft's confidence matters, and any will do."""
         forecasts = self.recording.forecasts
         return forecasts[min(history.position - len(self.recording.prompt), len(forecasts) - 1)]

@@ -10,13 +10,10 @@ from typing import NamedTuple
 from specdec_cli.config.options import Settings
 from specdec_cli.decoding.sampler import Sampler
 from specdec_cli.decoding.stats import Stats
-from specdec_cli.decoding.timed_model import TimedModel
-from specdec_cli.engine.engine import Engine, target_role
-from specdec_cli.engine.loader import place
-from specdec_cli.engine.request import Request, Result
+from specdec_cli.engine import Engine, Request, Result, place
 from specdec_cli.errors import SpecdecError, UsageError
 from specdec_cli.llama.gguf.header import Header
-from specdec_cli.llama.loaded import LoadedModel, load_weights
+from specdec_cli.llama.loaded import LoadedModel, RunContext, load_weights
 from specdec_cli.llama.model import LlamaModel
 from specdec_cli.llama.placement.budget import plan_offload
 from specdec_cli.llama.weights import Placement
@@ -44,26 +41,26 @@ def write_answers(settings: Settings, cases: Sequence[Case], reporter: Reporter)
     settings = replace(settings, strategy="auto", accept="match", model_draft=None, seed=seed, max_tokens=tokens)
     with Engine([settings], reporter) as engine:
         engine.get_ready(settings)
-        engine.reporter, deadline = Reporter(), monotonic() + WRITING_SECONDS
-        target, model = engine.lineup.target, engine.lineup.target_model
-        settings = replace(settings, raw=settings.raw or not engine.prompter.has_template)
+        deadline = monotonic() + WRITING_SECONDS
+        target, model = engine.target, engine.target.model
+        settings = replace(settings, raw=settings.raw or not engine.has_template)
         with reporter.task("Writing sample answers", len(cases)) as advance:
             for case in cases:
-                request, result = Request(settings, [case.prompt]), Result()
+                request, result = Request.of_text(settings, case.prompt), Result()
                 try:
-                    prompt = engine.prompter.prompt(request).tokens
+                    job = engine.prepare(request)
                 except SpecdecError as error:
                     raise UsageError(f"The prompt on line {case.line}: {error}") from None
-                for round in engine.run(request):
-                    result.add(round)
+                for piece in engine.run(job, Reporter()):
+                    result.add(piece)
                 last = result.token_ids[-1]
                 end_token = last if target.weights.vocabulary.is_end(last) else None
-                recordings.append(Recording(prompt, result.token_ids, end_token))
+                recordings.append(Recording(job.prompt.tokens, result.token_ids, end_token))
                 advance(1)
                 if monotonic() > deadline:
                     break
-        machine = Machine(target.calibration(target_role(settings)).costs, model.max_leaves, model.replays_on_rejection)
-        return Sample(recordings, engine.prompter.sampler(settings), machine, target.weights.placement)
+        machine = Machine(engine.calibration(settings).costs, model.max_leaves, model.replays_on_rejection)
+        return Sample(recordings, engine.sampler(settings), machine, target.weights.placement)
 
 
 def predict(recordings: Sequence[Recording], target: Machine, draft: Machine | None) -> float:
@@ -90,8 +87,9 @@ def listen_to_draft(
     with closing(load_weights(draft, placement, False, reporter.notice)) as weights:
         longest = max(len(recording.prompt) + len(recording.answer) for recording in sample.recordings)
         model = LlamaModel(weights, longest, is_target=False)
-        with closing(LoadedModel(model, reporter)) as loaded:
-            timed, recordings = TimedModel(model, loaded.start_run("draft").costs, Stats()), []
+        with closing(LoadedModel(model)) as loaded:
+            loaded.calibration("draft", reporter)
+            timed, recordings = loaded.start_run("draft", RunContext(Stats(), Reporter())), []
             shared_vocabulary = min(target.vocabulary_size, draft.vocabulary_size)
             with reporter.task(f"Trying {draft.path.name}", len(sample.recordings)) as advance:
                 for recording in sample.recordings:

@@ -29,6 +29,10 @@ def schema_rules(schema: dict[str, Any], name: str = "start") -> str:
     return _Layout(name).write(schema)
 
 
+def value_rule_name(prefix: str, reference: dict[str, Any]) -> str:
+    return f"{prefix}_value{reference['$ref'].rpartition('/')[2]}"
+
+
 def scalar_rule(name: str, schema: dict[str, Any]) -> str:
     if schema.keys() == {"type"} and schema["type"] in _UNBOUNDED:
         return f"{name}: {_UNBOUNDED[schema['type']]}"
@@ -76,7 +80,7 @@ class _Layout:
         return "\n".join([f"{self._prefix}: {self._value(schema)}", *self._rules, ""])
 
     def _value(self, schema: dict[str, Any]) -> str:
-        return f"{self._prefix}_value{schema['$ref'].rpartition('/')[2]}"
+        return value_rule_name(self._prefix, schema)
 
     def _choice(self, choice: dict[str, Any]) -> str:
         """The name of its rule, which equal choices share."""

@@ -1,0 +1,1 @@
+"""The public API, on which the commands and the server are built."""
