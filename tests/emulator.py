@@ -1,5 +1,6 @@
 """An emulated terminal to put the standard streams on, and rounds to show on it."""
 
+from specdec_cli import Piece
 import io
 import sys
 import threading
@@ -9,7 +10,7 @@ import pytest
 
 from specdec_cli.decoding.loop import Round
 from specdec_cli.decoding.stats import Stats
-from specdec_cli.text.answer import Span
+from specdec_cli.decoding.output import Span
 from specdec_cli.ui import progress
 from specdec_cli.ui.progress import TerminalReporter
 from specdec_cli.ui.stream import AnswerStream
@@ -66,7 +67,7 @@ def attach_fixture(monkeypatch):
 
 
 def round_of(*spans, stats=STATS):
-    return Round([], [Span(span, "target") if isinstance(span, str) else span for span in spans], 0, None, stats)
+    return Piece([], [Span(span, "target") if isinstance(span, str) else span for span in spans], stats)
 
 
 def play(*rounds, quiet=False, **options):

@@ -220,7 +220,7 @@ class Run:
 
     @property
     def stats(self):
-        return self.rounds[-1].stats
+        return self.decoder.target.stats
 
     @property
     def outcome(self):

@@ -38,7 +38,7 @@ class Script:
         self.result = lambda name: made_up_run(10)
 
     def run(self, runner, job):
-        self.calls.append((runner.name, job.prompt, runner.engine.learn))
+        self.calls.append((runner.name, job.prompt, job.learn))
         runner.check()
         return self.result(runner.name)
 
@@ -195,8 +195,8 @@ def test_drafts_lengths_and_rules_reach_the_engine(settings):
 def test_depth_is_read_once_and_the_prompt_every_time(settings, monkeypatch):
     endings, run = [], Engine.run
 
-    def watched(engine, request):
-        for round in run(engine, request):
+    def watched(*arguments):
+        for round in run(*arguments):
             yield round
         endings.append(round.stats)
 

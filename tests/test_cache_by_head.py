@@ -1,5 +1,6 @@
 """A KV cache that is kept by head, against one in llama.cpp's own order."""
 
+from specdec_cli.llama.model import RunPlan
 import random
 import signal
 
@@ -20,7 +21,7 @@ TEXT = list(letters(700).encode())
 def twins(rewritable):
     def load(*arguments, **options):
         usual, by_head = rewritable(*arguments, **options), rewritable(*arguments, **options)
-        by_head.by_head = True
+        by_head.start(RunPlan(by_head=True))
         return usual, by_head
 
     return load
@@ -94,7 +95,7 @@ def test_it_can_be_turned_off_and_on_between_passes_of_one_graph(twins):
     usual, model = twins()
     assert np.array_equal(read_prompt(usual, 100), read_prompt(model, 100))
     for wanted in (True, False, True, True, False):
-        model.by_head = wanted
+        model.start(RunPlan(by_head=wanted))
         assert np.array_equal(grow(usual), grow(model))
 
 

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from specdec_cli.cli.spellings import unescape
-from specdec_cli.engine import engine
+from specdec_cli.engine import Engine
 from tests import tiny_models
 from tests.commands import child, models_fixture, run_fixture  # noqa: F401
 from tests.running import COMMAND, specdec
@@ -19,8 +19,8 @@ from tests.running import COMMAND, specdec
 @pytest.fixture
 def requests(monkeypatch):
     """Each one that reaches the engine."""
-    seen, run = [], engine.Engine.run
-    monkeypatch.setattr(engine.Engine, "run", lambda self, request: seen.append(request) or run(self, request))
+    seen, prepare = [], Engine.prepare
+    monkeypatch.setattr(Engine, "prepare", lambda self, request: seen.append(request) or prepare(self, request))
     return seen
 
 
@@ -94,7 +94,7 @@ def test_a_second_file_from_a_glob_is_not_sent_as_a_name_in_silence(generate):
 def test_llama_cpps_spellings_and_values(generate, requests, flags, key, value):
     outcome = generate(*flags.split(), "Hello")
     assert outcome.status == 0 or "context is full" in outcome.err, outcome
-    assert getattr(requests[0].settings, key) == value and list(requests[0].turns) == ["Hello"]
+    assert getattr(requests[0].options, key) == value and requests[0].messages[0]["content"] == "Hello"
 
 
 def test_escapes_are_those_of_llama_cpp_and_only_in_the_flag(run, models, requests):
@@ -109,7 +109,7 @@ def test_escapes_are_those_of_llama_cpp_and_only_in_the_flag(run, models, reques
         2,
         stdin=b'{"prompt": "a"}\n{"prompt": "a", "stop": "\\\\t"}',
     )
-    assert [request.settings.stop for request in requests] == [(r"\n",), (r"\t",)]
+    assert [request.options.stop for request in requests] == [(r"\n",), (r"\t",)]
 
 
 @pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be"])

@@ -23,7 +23,7 @@ ASCII_LOCALE = {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
 
 
 def test_redirected_output_is_the_completion_and_plain_lines(run, models):
-    flags = ("generate", *models.pair, "Hello", "-n", 30, "--color")
+    flags = ("generate", *models.pair, "-p", "Hello", "-n", 30, "--color")
     text = run(*flags, "--json").json["text"].encode()
     usual, quiet = specdec(*flags, env={"FORCE_COLOR": "1"}), specdec(*flags, "-q")
     assert (usual.returncode, usual.stdout) == (0, text)

@@ -135,6 +135,6 @@ def test_both_thread_counts_of_both_models_keep_within_the_limits(tiny, host, al
     host(allowed, files)
     settings = settings_for(tiny(), model_draft=tiny(seed=1), threads=asked)
     with engine_for(settings) as engine:  # No pass runs, so no thread starts.
-        for loaded in (engine.target, engine.drafts_for(settings)[0]):
+        for loaded in (engine.target, engine.drafts_for(settings)[0].loaded):
             handle = loaded.model.context.handle
             assert llama_cpp.llama_n_threads(handle) == llama_cpp.llama_n_threads_batch(handle) == expected

@@ -64,7 +64,7 @@ def test_the_setting_reaches_the_target_and_the_draft_and_llama_cpp_touches_no_p
     )
     with engine_for(settings) as engine:
         assert answer(engine, settings, "Hello").stats.draft_passes > 0
-        models = engine.target.model, engine.drafts_for(settings)[0].model
+        models = engine.target.model, engine.drafts_for(settings)[0].loaded.model
         facts = [(model.context.is_covered, model.context.cache_order.is_in_effect) for model in models]
     assert facts == [(kernels == "specdec",) * 2] * 2 and bool(hooked) == (kernels == "specdec")
 

@@ -18,7 +18,7 @@ def test_a_model_trained_for_128k_starts_small(tiny):
     for variant in (settings, replace(settings, ctx_size=131072)):
         with engine_for(variant) as engine:
             answer(engine, variant, "Hello")
-            models = engine.target.model, engine.drafts_for(variant)[0].model
+            models = engine.target.model, engine.drafts_for(variant)[0].loaded.model
             assert engine.context_limit == 131072 and all(model.context.cells <= 1024 for model in models)
 
 

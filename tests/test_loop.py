@@ -111,7 +111,7 @@ def test_counts_are_exact():
     assert (stats.generated_tokens, stats.target_passes, stats.drafted, stats.accepted) == (12, 5, 11, 7)
     assert (stats.acceptance_rate, stats.tokens_per_pass, stats.relaxed) == (7 / 11, 12 / 5, 0)
     assert [round.draft_depth for round in run.rounds] == [0, 4, 4, 2, 1]
-    assert [round.stats.generated_tokens for round in run.rounds] == [1, 4, 9, 10, 12]
+    assert [len(round.tokens) for round in run.rounds] == [1, 3, 5, 1, 2]
     own = [span.text for round in run.rounds for span in round.spans if span.source == "target"]
     assert own == list("adijl")
 
@@ -141,12 +141,12 @@ def test_decoding_time_leaves_out_the_prompt():
 def test_settling_leaves_the_same_cache_whatever_was_drafted(cache, length):
     target = ScriptedModel(recite(ANSWER), **CACHES[cache])
     run = generate(target, chains(right=1), stop=[TEXT[length - 1]])
-    run.decoder.settle([*PROMPT, *run.tokens], pending=1)
+    run.decoder.catch_up(pending=1)
     assert target.text == [*PROMPT, *ANSWER[: length - 1]]
 
 
 def test_settling_ends_where_a_lone_token_cannot_be_kept():
     target = ScriptedModel(recite(ANSWER), **CACHES["replays, padded"])
     run = generate(target, max_tokens=4)
-    run.decoder.settle([*PROMPT, *run.tokens], pending=1)
+    run.decoder.catch_up(pending=1)
     assert target.text == [*PROMPT, *ANSWER[:2]]

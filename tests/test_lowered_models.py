@@ -1,5 +1,6 @@
 """Whole models on our kernels: close to llama.cpp's logits, and the same bits however the rows are grouped."""
 
+from specdec_cli.llama.model import RunPlan
 from itertools import pairwise, product
 
 import numpy as np
@@ -48,7 +49,8 @@ def test_no_bit_depends_on_the_width_the_threads_or_the_split_of_the_prompt(
     alone, model = (rewritable(architecture, threads, cache_type, "specdec", weights=weights) for threads in (1, 2))
     expected = logits_in_passes(alone, TEXT, [1] * len(TEXT))
     widths = [32, *range(1, 18), 31, 32, 32, 20]
-    for model.by_head in (False, True):
+    for by_head in (False, True):
+        model.start(RunPlan(by_head))
         assert np.array_equal(logits_in_passes(model, TEXT, widths), expected)
     for ends in ([100, 200, 300], [128, 256, 300], [1, 64, 65, 190, 299, 300]):
         alone.restore([], None)

@@ -49,7 +49,7 @@ def test_auto_uses_a_head_that_pays(built_in, monkeypatch):
         make_drafting_pay(engine, monkeypatch)
         rounds = list(engine.run(Request.of_text(settings, PROMPT)))
         plain = answer(engine, replace(settings, strategy="plain"), PROMPT)
-    assert [token for round in rounds for token in round.tokens] == plain.token_ids
+    assert [token for round in rounds for token in round.token_ids] == plain.token_ids
     assert any(span.source == "draft" for round in rounds for span in round.spans)
 
 
@@ -65,17 +65,16 @@ def test_the_guesses_are_those_of_the_bare_binding(tiny, kernels):
     text, steps = list(PROMPT.encode()), []
     with engine_for(settings) as engine:
         engine.get_ready(settings)
-        head = engine.drafts_for(settings)[0].model
-        extend = head.extend
+        head = engine.drafts_for(settings)[0].head
+        step = head.step
 
-        def recording(tokens, *arguments):
-            logits = extend(tokens, *arguments)
-            steps.append((len(text), tokens[0], logits[0].copy()))
-            return logits
+        def recording(token):
+            steps.append((len(text), token, step(token).copy()))
+            return steps[-1][2]
 
-        head.extend = recording
+        head.step = recording
         for round in engine.run(Request.of_text(settings, PROMPT)):
-            text += round.tokens
+            text += round.token_ids
     errors = []
     with BareModel(built_in) as target, BareModel(built_in, head_of=target) as bare:
         hidden, previous = target.hidden_rows(text), None

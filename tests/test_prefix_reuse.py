@@ -82,9 +82,8 @@ def test_a_prompt_interrupted_while_it_is_read(tiny, architecture):
 
     with engine_for(settings, reuse="prompts") as engine, engine_for(settings) as single:
         answer(engine, settings, PROMPTS[1])
-        engine.reporter = CheckingReporter(Reporter(), check)
         with pytest.raises(KeyboardInterrupt):
-            answer(engine, settings, PROMPTS[2])
+            next(engine.run(request_for(settings, [PROMPTS[2]]), CheckingReporter(Reporter(), check)))
         logits, expected = record_logits(engine), record_logits(single)
         assert answer(engine, settings, PROMPTS[2]).token_ids == answer(single, settings, PROMPTS[2]).token_ids
         assert np.array_equal(logits, expected)

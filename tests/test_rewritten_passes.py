@@ -1,5 +1,6 @@
 """The hook that has llama.cpp compute other nodes in place of its own."""
 
+from specdec_cli.llama.model import RunPlan
 import signal
 
 import numpy as np
@@ -46,7 +47,8 @@ def test_a_graph_that_llama_cpp_reuses_is_rewritten_once_and_into_one_node(model
 
 
 def test_a_reused_graph_is_rewritten_again_when_the_rewrites_change(model, rewrites):
-    for model.by_head in (False, False, True, True):
+    for by_head in (False, False, True, True):
+        model.start(RunPlan(by_head))
         guess(model, 4)
     assert len(rewrites) == 2
 

@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 from specdec_cli.decoding.stats import Stats
-from specdec_cli.text.answer import Span
+from specdec_cli.decoding.output import Span
 from specdec_cli.ui import stream
 from specdec_cli.ui.console import print_note, printable
 from specdec_cli.ui.cursor import Cursor
