@@ -60,8 +60,7 @@ def load(
             raise UsageError(unknown_key(min(unknown), PARSERS))
         given = {"model": model, "model_draft": draft} | options
         values = {key: os.fspath(value) if isinstance(value, os.PathLike) else value for key, value in given.items()}
-        settings = build_settings(values, None if profile is None else os.fspath(profile))
-    return Model(settings)
+        return Model(build_settings(values, None if profile is None else os.fspath(profile)))
 
 
 class Model:
@@ -80,8 +79,7 @@ class Model:
         self._turn = Turn()
         self._preparing = threading.Lock()
         self._is_closed = False
-        with rewording(reword):
-            self._engine = Engine([settings], self._reporter, reuse)
+        self._engine = Engine([settings], self._reporter, reuse)
         self.name: str = self._engine.target.weights.header.path.name.removesuffix(".gguf")
         self.context_length: int = self._engine.context_limit
         self.has_template: bool = self._engine.has_template

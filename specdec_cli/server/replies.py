@@ -1,5 +1,6 @@
 """Results, pieces and errors in OpenAI's forms."""
 
+import re
 import secrets
 import time
 from collections.abc import Iterator, Sequence
@@ -87,7 +88,7 @@ def failure(error: SpecdecError, has_begun: bool) -> tuple[int, Json]:
     if has_begun and not isinstance(error, UsageError):
         return 500, error_body(str(error), kind="server_error")
     code = "context_length_exceeded" if isinstance(error, PromptTooLong) else None
-    return 400, error_body(str(error), code, error.field if isinstance(error, FieldError) else None)
+    return 400, error_body(re.sub('^"temp"', '"temperature"', str(error)), code, error.field if isinstance(error, FieldError) else None)
 
 
 def error_body(

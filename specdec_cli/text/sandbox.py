@@ -4,6 +4,7 @@ import atexit
 import json
 import subprocess
 import threading
+import time
 from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
@@ -15,6 +16,7 @@ MAX_MEGABYTES = 400
 OWN_CHARACTERS = 2**20  # What a template may add to twice the text that it is given.
 
 _LIMITS = {
+    "other": "the process that ran it crashed or was killed",
     "time": f"it ran for over {MAX_SECONDS} s",
     "memory": f"it took over {MAX_MEGABYTES} MB of memory",
     "length": f"it wrote over {OWN_CHARACTERS:,} characters of its own",
@@ -66,7 +68,7 @@ class Sandbox:
 
     def _ask(self, question: bytes) -> dict[str, str]:
         with self._lock:
-            worker, line = self.start(), b""
+            worker, line, started = self.start(), b"", time.monotonic()
             assert worker.stdin and worker.stdout
             try:
                 with suppress(BrokenPipeError):
@@ -76,7 +78,9 @@ class Sandbox:
             finally:
                 if not line:  # Also after Ctrl-C, or the next question would get this one's answer.
                     self.stop()
-        return dict(json.loads(line)) if line else {"exceeded": "time"}
+        if line:
+            return dict(json.loads(line))
+        return {"exceeded": "time" if time.monotonic() - started >= MAX_SECONDS else "other"}
 
 
 SANDBOX = Sandbox()
