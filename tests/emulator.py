@@ -1,6 +1,5 @@
 """An emulated terminal to put the standard streams on, and rounds to show on it."""
 
-from specdec_cli import Piece
 import io
 import sys
 import threading
@@ -8,9 +7,9 @@ import threading
 import pyte
 import pytest
 
-from specdec_cli.decoding.loop import Round
-from specdec_cli.decoding.stats import Stats
+from specdec_cli import Piece
 from specdec_cli.decoding.output import Span
+from specdec_cli.decoding.stats import Stats
 from specdec_cli.ui import progress
 from specdec_cli.ui.progress import TerminalReporter
 from specdec_cli.ui.stream import AnswerStream

@@ -1,6 +1,5 @@
 """A KV cache that is kept by head, against one in llama.cpp's own order."""
 
-from specdec_cli.llama.model import RunPlan
 import random
 import signal
 
@@ -11,6 +10,7 @@ from specdec_cli.config.options import Settings
 from specdec_cli.decoding.model import COMMITTED
 from specdec_cli.engine import Request
 from specdec_cli.llama.cpu import cache_by_head, graph
+from specdec_cli.llama.model import RunPlan
 from specdec_cli.llama.placement.probe import probe
 from tests.tiny_zoo import engine_for, letters
 

@@ -1,12 +1,12 @@
 """Whole models on our kernels: close to llama.cpp's logits, and the same bits however the rows are grouped."""
 
-from specdec_cli.llama.model import RunPlan
 from itertools import pairwise, product
 
 import numpy as np
 import pytest
 
 from specdec_cli.llama.cpu import graph
+from specdec_cli.llama.model import RunPlan
 from tests.tiny_models import ARCHITECTURES
 from tests.tiny_zoo import letters, logits_in_passes
 

@@ -1,6 +1,5 @@
 """The hook that has llama.cpp compute other nodes in place of its own."""
 
-from specdec_cli.llama.model import RunPlan
 import signal
 
 import numpy as np
@@ -8,6 +7,7 @@ import pytest
 
 from specdec_cli.decoding.model import COMMITTED
 from specdec_cli.llama.cpu.lowering import Lowering
+from specdec_cli.llama.model import RunPlan
 from tests.tiny_zoo import letters
 
 TEXT = list(letters(20).encode())

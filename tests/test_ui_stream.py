@@ -10,8 +10,8 @@ from pathlib import Path
 
 import pytest
 
-from specdec_cli.decoding.stats import Stats
 from specdec_cli.decoding.output import Span
+from specdec_cli.decoding.stats import Stats
 from specdec_cli.ui import stream
 from specdec_cli.ui.console import print_note, printable
 from specdec_cli.ui.cursor import Cursor

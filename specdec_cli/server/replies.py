@@ -88,7 +88,9 @@ def failure(error: SpecdecError, has_begun: bool) -> tuple[int, Json]:
     if has_begun and not isinstance(error, UsageError):
         return 500, error_body(str(error), kind="server_error")
     code = "context_length_exceeded" if isinstance(error, PromptTooLong) else None
-    return 400, error_body(re.sub('^"temp"', '"temperature"', str(error)), code, error.field if isinstance(error, FieldError) else None)
+    return 400, error_body(
+        re.sub('^"temp"', '"temperature"', str(error)), code, error.field if isinstance(error, FieldError) else None
+    )
 
 
 def error_body(
