@@ -14,7 +14,7 @@ from specdec_cli.ui import progress
 from specdec_cli.ui.progress import TerminalReporter
 from specdec_cli.ui.stream import AnswerStream
 
-STATS = Stats("auto", 30, 0, 41, 16, drafted=40, accepted=25, prefill_seconds=0.5, decode_seconds=2.0)
+STATS = Stats("auto", 30, 0, 41, target_passes=16, drafted=40, accepted=25, prefill_seconds=0.5, decode_seconds=2.0)
 HOSTILE = "[bold]a[/bold] :smile: \x1b[2J\x1b]0;title\x07 \x9b31m <|im_end|>\r\nb\rc"
 
 

@@ -115,7 +115,7 @@ def settings_of(command):
         ({"strategy": "auto", "accept": "match"}, "--strategy auto --accept match"),
         ({"strategy": "auto", "accept": "match", "model_draft": None}, "-m /t.gguf --strategy auto --accept match"),
         ({"model_draft": "/my d.gguf", "draft_max": 0}, "-md '/my d.gguf' --draft-max 0"),
-        ({"fast_math": False, "gpu_layers": 0}, "--no-fast-math --gpu-layers 0"),
+        ({"fast_math": False, "gpu_layers": 0}, "--gpu-layers 0 --no-fast-math"),
         ({"chat_template_kwargs": {"a": False}, "temp": 0.0}, """--chat-template-kwargs '{"a": false}' --temp 0.0"""),
     ],
 )

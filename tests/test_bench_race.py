@@ -131,7 +131,7 @@ def test_a_loss_leads_the_report_and_plain_is_advised(settings, script):
     script.result = lambda name: made_up_run({"baseline": 10, "plain": 10, "fixed": 12.5}[name])
     text = markdown(bench_blocks(race(settings, Choices(["plain", "fixed"]))))
     assert text.startswith("**fixed: 0.80x (0.80 to 0.80) plain decoding, slower.**")
-    assert text.endswith(f"    specdec generate -m {settings.model} --strategy plain --threads 1")
+    assert text.endswith(f"    specdec generate -m {settings.model} --threads 1 --strategy plain")
 
 
 def test_an_arm_whose_answers_are_one_token_long_gets_no_speed(settings, script):
@@ -144,8 +144,8 @@ def test_an_arm_whose_answers_are_one_token_long_gets_no_speed(settings, script)
 def test_a_model_with_few_exact_widths_is_also_timed_with_fast_math(settings, script, monkeypatch):
     calibration = LoadedModel.calibration
 
-    def padded(loaded, role):
-        real = calibration(loaded, role)
+    def padded(loaded, role, reporter):
+        real = calibration(loaded, role, reporter)
         return replace(real, costs=CostTable({2: 0.1, 3: 0.1})) if role == "exact" else real
 
     def result(name):

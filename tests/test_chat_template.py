@@ -54,9 +54,14 @@ def test_ordinary_user_defined_tokens_are_used(tmp_path, text):
     ]
 
 
+def own_text(vocabulary, template, *arguments, **options):
+    """What a template writes before the messages, which it may not leave out."""
+    return render(vocabulary, f"{template}#{LINES}", *arguments, **options).partition("#")[0]
+
+
 def test_generation_tags_and_the_date(vocabulary):
     before = date.today().year
-    text = render(vocabulary, "{% generation %}{{ strftime_now('%Y') }}{% endgeneration %}")
+    text = own_text(vocabulary, "{% generation %}{{ strftime_now('%Y') }}{% endgeneration %}")
     assert before <= int(text) <= date.today().year
 
 
@@ -77,7 +82,7 @@ def test_the_system_message_always_reaches_the_model(vocabulary, template, expec
 
 @pytest.mark.parametrize("name", ["enable_thinking", "bos_token", "eos_token", "add_generation_prompt", "tools"])
 def test_options_reach_the_template(vocabulary, name):
-    assert render(vocabulary, f"{{{{ {name} }}}}", options={name: "chosen"}) == "chosen"
+    assert own_text(vocabulary, f"{{{{ {name} }}}}", options={name: "chosen"}) == "chosen"
 
 
 @pytest.mark.parametrize("name", ["messages", "self", "raise_exception", "strftime_now"])
@@ -88,9 +93,9 @@ def test_reserved_options_are_named(vocabulary, name):
 
 def test_optional_fields_are_added_only_for_templates_that_need_them(vocabulary):
     history = [*HELLO, {"role": "assistant", "content": "Hi"}, *HELLO]
-    assert render(vocabulary, "{% for tool in tools %}{% endfor %}ok") == "ok"
-    assert render(vocabulary, "{{ messages[1].reasoning_content + 'ok' }}", history) == "ok"
-    assert render(vocabulary, "{{ tools }} {{ messages[1] | length }}", history) == "None 2"
+    assert own_text(vocabulary, "{% for tool in tools %}{% endfor %}ok") == "ok"
+    assert own_text(vocabulary, "{{ messages[1].reasoning_content + 'ok' }}", history) == "ok"
+    assert own_text(vocabulary, "{{ tools }} {{ messages[1] | length }}", history) == "None 2"
 
 
 @pytest.mark.parametrize("template", ["{% if %}", "{{ raise_exception('No.') }}", "{{ missing.field }}"])

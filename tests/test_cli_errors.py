@@ -110,6 +110,6 @@ def test_no_network(tmp_path):
     with socket.socket() as deaf:  # Bound but not listening, so it refuses every connection.
         deaf.bind(("127.0.0.1", 0))
         hub = {"HF_ENDPOINT": f"http://127.0.0.1:{deaf.getsockname()[1]}", "HF_HUB_CACHE": str(tmp_path / "hub")}
-        done = specdec("generate", "-m", "owner/repo:Q8_0", "Hello", env=hub | {"no_proxy": "127.0.0.1"})
+        done = specdec("generate", "-m", "owner/repo:Q8_0", "-p", "Hello", env=hub | {"no_proxy": "127.0.0.1"})
     assert (done.returncode, done.stdout, done.stderr.count(b"\n")) == (1, b"", 1)
     assert b"owner/repo" in done.stderr

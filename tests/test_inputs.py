@@ -39,7 +39,7 @@ def test_a_bom_goes_and_line_ends_become_lf(file_of):
     ("data", "fault"),
     [
         (b"\xef\xbb\xbfone\r\ncaf\xe9", "line 2 holds byte 0xe9"),
-        ("hi".encode("utf-16"), "line 1 holds byte 0xf"),
+        ("hi".encode("utf-32"), "line 1 holds a NUL"),
         ("hi".encode("utf-16-le"), "line 1 holds a NUL"),
         (b"a\n\nb\0", "line 3 holds a NUL"),
     ],

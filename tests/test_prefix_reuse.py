@@ -143,7 +143,7 @@ def test_a_conversation_on_our_kernels_resumes_after_the_answer_and_equals_a_fre
             held = list(engine.target.model.text)
             result, fresh = answer(engine, settings, *turns), answer(single, settings, *turns)
             assert result.token_ids == fresh.token_ids
-            assert result.stats.cached_tokens == common_length(held, single.target_model.text)
+            assert result.stats.cached_tokens == common_length(held, single.target.model.text)
             assert not last or result.stats.cached_tokens > last.stats.prompt_tokens
             turns.append((last := result).text)
     assert np.array_equal(logits, expected)

@@ -82,7 +82,7 @@ def test_a_profile_reads_the_same_however_it_was_saved(content: str | bytes) -> 
         ("[" * 3000, "must hold `key: value` lines"),
         ("system: Café".encode("cp1252"), "Save it as UTF-8"),
         ("#" * (MAX_PROFILE_BYTES + 1), "over 256 KiB"),
-        ("top_p: 1.5", "top_p must be a number from 0 to 1"),
+        ("top_p: most", "top_p must be a number from 0 to 1"),
         ("temp: .nan", "temp must be a number"),
         ("max_tokens: 1:30", "max_tokens must be a whole number"),
         ("stop: no", "stop must be text"),

@@ -59,6 +59,7 @@ def test_the_fields_take_effect(served):
     assert (details.accepted_prediction_tokens, details.rejected_prediction_tokens) == (24, 1)
 
 
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
 def test_completions_models_and_health(served):
     expected, create = served.model.generate("Once", raw=True).text, served.client.completions.create
     choice = create(model="any", prompt="Once", logprobs=1).choices[0]
