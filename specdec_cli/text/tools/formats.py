@@ -84,7 +84,7 @@ FORMATS = (
     # The markers before the trigger are read as part of the thinking's, unless some text has come first.
     ToolFormat(
         "gpt-oss",
-        signs=("<|channel|>", "to=functions."),
+        signs=("<|channel|>", "functions."),
         triggers=(_HARMONY_TRIGGER, f"<|end|><|start|>assistant<|channel|>commentary{_HARMONY_TRIGGER}"),
         heads=tuple(
             f"{NAME}{channel}{kind}<|message|>"
