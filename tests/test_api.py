@@ -53,6 +53,30 @@ def test_a_call_during_the_same_threads_stream_fails_and_a_dropped_stream_frees_
     assert model.generate("Hello").text == expected
 
 
+def test_a_thread_may_outlive_the_main_one_and_a_forked_child_may_load(models):
+    script = f"""
+import os, threading, specdec_cli
+def ask():
+    with specdec_cli.load({str(models.target)!r}, threads=1) as model:
+        print(model.generate("Hi", grammar='root ::= "ok"').text, flush=True)
+ask()
+if not os.fork():
+    ask(), os._exit(0)
+os.wait()
+threading.Thread(target=lambda: (threading.main_thread().join(), ask())).start()
+"""
+    assert subprocess.run([sys.executable, "-c", script], capture_output=True, timeout=100).stdout == b"ok\n" * 3
+
+
+def test_a_stream_that_waits_for_its_turn_can_be_cancelled(model):
+    waiting, running = model.stream("Hello"), model.stream("Other")
+    next(running)
+    with ThreadPoolExecutor(1) as pool:
+        pieces = pool.submit(list, waiting)
+        waiting.cancel()
+        assert pieces.result(timeout=60) == []
+
+
 def test_a_closed_model_raises(model):
     stream = model.stream("Hello")
     next(stream)

@@ -9,14 +9,17 @@ from contextlib import closing
 import openai
 import pytest
 
-from specdec_cli import load
+from specdec_cli import Model, load
 from specdec_cli.server import app
+from specdec_cli.server.wording import in_fields
 from tests.commands import ENDLESS, child, json_lines, models_fixture, next_line, run_fixture  # noqa: F401
+from tests.running import settings_for
 from tests.serving import HELLO, Served, serving
 from tests.tiny_models import write_model
 from tests.tiny_zoo import letters
 from tests.tool_templates import ARGUMENTS, FAMILIES, TOOLS, dictate_fixture  # noqa: F401
 
+DEEP = '{"a":' * 100 + "1" + "}" * 100
 CITY = {"type": "object", "properties": {"city": {"enum": ["Oslo", "Lima"]}}, "required": ["city"]}
 CITY_FORMAT = {"type": "json_schema", "json_schema": {"name": "city", "schema": CITY}}
 
@@ -79,6 +82,14 @@ def test_thinking_has_its_own_field_and_may_be_cut_off(models):
         )
 
 
+def test_thinking_with_no_answer_is_a_failure_and_a_request_overrides_the_servers_defaults(tiny, models, dictate):
+    with Model(settings_for(models.thinker, reasoning="off"), reword=in_fields) as model, serving(model) as served:
+        dictate(model, "Hm</think>")
+        status, reply = served.ask({"chat_template_kwargs": {"enable_thinking": True}})
+        assert status == 422 and 'Try "reasoning_effort": "none", or "temperature": 0.7.' in reply["error"]["message"]
+        assert "template of thinker.gguf" in served.ask({"tools": TOOLS})[1]["error"]["message"]
+
+
 def test_tool_calls_whole_and_streamed(tmp_path, tiny, dictate):
     family = FAMILIES["qwen"]
     with load(write_model(tmp_path / "t.gguf", template=family.template), threads=1) as model, serving(model) as served:
@@ -104,6 +115,11 @@ def test_tool_calls_whole_and_streamed(tmp_path, tiny, dictate):
         ({"temperature": "hot"}, "must be a number"),
         ({"messages": []}, "must be a list"),
         ({"messages": [{"role": "user", "content": "\ud800"}]}, "UTF-8"),
+        ({"prediction": {"type": "content", "content": "\ud83d"}}, "prediction"),
+        (
+            {"messages": [{"role": "assistant", "tool_calls": [{"function": {"name": "f", "arguments": DEEP}}]}]},
+            "nested",
+        ),
         ({"response_format": {"type": "json_schema"}}, "response_format"),
         ({"stream": True, "tools": TOOLS}, "no format for tool calls"),
         ({"stream": True, "messages": [{"role": "user", "content": "a" * 100_000}]}, "100,019 tokens.* 100,000"),

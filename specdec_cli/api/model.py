@@ -156,6 +156,9 @@ class Model:
             raise UsageError('The messages already begin with a system message. Drop it, or "system".')
         if values.get("raw") or messages[0]["role"] == "system":
             set_aside["system"] = None
+        if variables := values.get("chat_template_kwargs"):
+            values["chat_template_kwargs"] = {**(self._settings.chat_template_kwargs or {}), **variables}
+            set_aside |= {"reasoning": None} if "enable_thinking" in variables else {}
         options = replace(self._settings, **set_aside | values)
         if options.raw and not isinstance(prompt, str):
             raise UsageError("--raw uses no chat template, so it takes no messages. Give the prompt as text.")
@@ -176,7 +179,7 @@ def _read_grammar(schema: Any, grammar: str | Gbnf | None) -> "Grammar | None":
         return (
             grammar
             if grammar is None or isinstance(grammar, Gbnf)
-            else Gbnf(text_of(grammar, '"grammar"'), "the grammar")
+            else Gbnf(text_of(grammar, '"grammar"'), "the request")
         )
     if grammar is not None:
         raise UsageError("Pass --schema or --grammar-file, not both.")

@@ -67,9 +67,7 @@ class Stream(Iterator[Piece]):
         self.close()
 
     def _next_piece(self) -> Piece | None:
-        if not (self._has_turn or self._cancelled.is_set()):
-            self._turn.take()
-            self._has_turn = True
+        self._has_turn = self._has_turn or self._turn.take(self._cancelled)
         if self._cancelled.is_set():
             return None
         self._turn.claim()

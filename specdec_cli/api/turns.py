@@ -2,15 +2,17 @@
 
 import threading
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor, wait
+from concurrent.futures import wait
 from typing import TypeVar
 
 from specdec_cli.errors import UsageError
+from specdec_cli.system.worker import Worker
 
 T = TypeVar("T")
+CANCEL_CHECK_SECONDS = 0.1
 
 # Every pass of every model runs here. So no signal handler can land inside one, and ggml keeps one team of threads.
-_WORKER = ThreadPoolExecutor(1, "specdec")
+_WORKER = Worker("specdec")
 
 
 def on_worker(work: Callable[[], T], cancel: Callable[[], None] = lambda: None) -> T:
@@ -36,10 +38,13 @@ class Turn:
         if self._holder is threading.current_thread():
             raise UsageError("This thread has a stream of this model open. Finish it, or call its close(), first.")
 
-    def take(self) -> None:
+    def take(self, cancelled: threading.Event) -> bool:
         self.refuse_holder()
-        self._lock.acquire()
-        self.claim()
+        while not cancelled.is_set():
+            if self._lock.acquire(timeout=CANCEL_CHECK_SECONDS):
+                self.claim()
+                return True
+        return False
 
     def claim(self) -> None:
         """An open stream can be handed from thread to thread."""

@@ -8,7 +8,7 @@ import simplejson
 from specdec_cli.cli import options
 from specdec_cli.config.options import PARSERS, nearest_key
 from specdec_cli.errors import InvalidAnswer, SpecdecError, UsageError
-from specdec_cli.server.replies import Reply, failure
+from specdec_cli.server.replies import Reply, failure, no_answer
 from specdec_cli.server.requests import CHAT, COMPLETIONS, Call, read_call, read_options
 from specdec_cli.system.inputs import clean_text
 
@@ -26,7 +26,7 @@ _OLLAMA_KEYS = {"options": "Put its settings in the line itself.", "format": 'Us
 def answer_line(model: "Model", number: int, line: Json | UsageError, grammar: "Options") -> Json:
     if isinstance(line, UsageError):
         return {"line": number, "error": str(line)}
-    record = {"line": number} | ({"id": line["id"]} if "id" in line else {})
+    record = {"line": number} | {key: line[key] for key in ("id", "custom_id") if key in line}
     fields = simplejson.loads(simplejson.dumps(line))  # Only ids need every digit.
     if "body" in line and not {"prompt", "messages"} & line.keys():
         return {"id": f"batch_req_{number}", "custom_id": line.get("custom_id")} | _in_openai_form(
@@ -40,6 +40,8 @@ def answer_line(model: "Model", number: int, line: Json | UsageError, grammar: "
 
 
 def _answer(model: "Model", call: Call, grammar: "Options") -> "Result":
+    if grammar and call.options.keys() & {"schema", "grammar"}:
+        raise UsageError("A flag already gives every line its schema or grammar. Drop the flag, or the line's own.")
     arguments: Any = {**grammar, **call.options}
     with model.stream(call.prompt, **arguments) as stream, suppress(InvalidAnswer):
         for _ in stream:
@@ -54,11 +56,18 @@ def _in_openai_form(model: "Model", line: Json, grammar: "Options") -> Json:
         call = read_call(endpoint, line["body"])
         result = _answer(model, call, grammar)
     except SpecdecError as error:
-        status, body = failure(error, has_begun=False)
-        return {"response": {"status_code": status, "request_id": "", "body": body}, "error": body["error"]}
-    body = Reply(call, model.name).whole(result)
-    problem = {"code": "incomplete_answer", "message": result.error} if result.error else None
-    return {"response": {"status_code": 200, "request_id": body["id"], "body": body}, "error": problem}
+        return _response(*failure(error, has_begun=False))
+    if failed := no_answer(result):
+        return _response(*failed)
+    cut_short = {"error": {"code": "incomplete_answer", "message": result.error}} if result.error else {}
+    return _response(200, Reply(call, model.name).whole(result)) | cut_short
+
+
+def _response(status: int, body: Json) -> Json:
+    return {
+        "response": {"status_code": status, "request_id": body.get("id", ""), "body": body},
+        "error": body.get("error"),
+    }
 
 
 def _read_line(line: Json) -> Call:

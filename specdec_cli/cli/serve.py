@@ -49,6 +49,7 @@ def serve(
     from specdec_cli.server.guard import Access
     from specdec_cli.server.jobs import Jobs
     from specdec_cli.server.listening import Server, base_url, listen
+    from specdec_cli.server.wording import in_fields
     from specdec_cli.ui.progress import TerminalReporter
     from specdec_cli.ui.request_log import RequestLog
 
@@ -63,7 +64,7 @@ def serve(
     settings = replace(settings, cache_ram=CACHE_RAM_MIB) if settings.cache_ram is None else settings
     hosts = [name.lower().partition(":")[0] for name in [host, *(allow_host or ())]]
     access = Access(api_key, hosts, [origin.lower().rstrip("/") for origin in allow_origin or ()])
-    with listen(host, port, access) as listener, Model(settings, reporter) as model:
+    with listen(host, port, access) as listener, Model(settings, reporter, reword=in_fields) as model:
         model.warm_up(raw=not model.has_template)
         with closing(Jobs(model, max_queue, RequestLog(reporter))) as jobs:
             reporter.notice(f"Serving {model.name} at {base_url(listener)}")

@@ -51,7 +51,7 @@ def respell(words: Sequence[str], takes_value: Mapping[str, bool]) -> Iterator[s
 
 def _refuse_if_misread(word: str, takes_value: Mapping[str, bool]) -> None:
     """The parser would read -fa as -f a."""
-    if re.fullmatch("-[a-z][a-z-]+", word):
+    if re.fullmatch(r"-[a-z][a-z-]+\d*", word):
         close = difflib.get_close_matches(f"-{word}", takes_value, n=1, cutoff=0.85)
         raise UsageError(f"There is no flag {word}. " + (f"Did you mean {close[0]}?" if close else "See --help."))
 

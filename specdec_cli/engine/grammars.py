@@ -1,11 +1,12 @@
 """Sets up a request's grammar on a second thread, while the model reads the prompt."""
 
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from typing import TYPE_CHECKING, NamedTuple
 
 from specdec_cli.decoding.constraint import Constraint
 from specdec_cli.engine.request import Gbnf, Grammar
 from specdec_cli.llama.vocabulary import Vocabulary
+from specdec_cli.system.worker import Worker
 from specdec_cli.text.gbnf import gbnf_to_lark
 
 if TYPE_CHECKING:
@@ -26,7 +27,7 @@ class SetUp(NamedTuple):
 class Grammars:
     def __init__(self, vocabulary: Vocabulary) -> None:
         self._vocabulary = vocabulary
-        self._worker = ThreadPoolExecutor(1, "grammar")
+        self._worker = Worker("grammar")
         self._tokenizer: GrammarTokenizer | None = None
         self._latest: dict[Grammar | Lark, SetUp] = {}
 
@@ -39,12 +40,12 @@ class Grammars:
                 lark, named, _ = grammar
             else:
                 lark, named = grammar.lark(), frozenset()
-            self._latest = {grammar: SetUp(self._worker.submit(self._start, lark, grammar.origin), named)}
+            self._latest = {grammar: SetUp(self._worker.submit(lambda: self._start(lark, grammar.origin)), named)}
         return self._latest[grammar]
 
     def close(self) -> None:
         """Waits for the thread, which reads the model's vocabulary."""
-        self._worker.shutdown(cancel_futures=True)
+        self._worker.close()
 
     def _start(self, lark: str, origin: str) -> Constraint:
         from specdec_cli.text.grammar import (

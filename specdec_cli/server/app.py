@@ -18,7 +18,7 @@ from starlette.types import Receive, Scope, Send
 from specdec_cli import SpecdecError, UsageError
 from specdec_cli.server.guard import Access, Guard
 from specdec_cli.server.jobs import Job, Jobs, QueueFull
-from specdec_cli.server.replies import Json, Reply, error_body, failure
+from specdec_cli.server.replies import Json, Reply, error_body, failure, no_answer
 from specdec_cli.server.requests import CHAT, COMPLETIONS, read_call
 
 MAX_BODY_BYTES = 4 * 2**20
@@ -140,6 +140,8 @@ async def _events(job: Job, reply: Reply) -> AsyncIterator[str]:
 
 
 def _failure(job: Job, ending: object) -> tuple[int, Json] | None:
+    if failed := no_answer(job.stream.result):
+        return failed
     if isinstance(ending, SpecdecError):
         return failure(ending, has_begun=True)
     if isinstance(ending, Exception):

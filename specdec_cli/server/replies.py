@@ -1,13 +1,12 @@
 """Results, pieces and errors in OpenAI's forms."""
 
-import re
 import secrets
 import time
 from collections.abc import Iterator, Sequence
 from itertools import accumulate
 from typing import TYPE_CHECKING, Any
 
-from specdec_cli import InvalidAnswer, PromptTooLong, SpecdecError, UsageError
+from specdec_cli import PromptTooLong, SpecdecError, UsageError
 from specdec_cli.server.requests import CHAT, Call, FieldError
 
 if TYPE_CHECKING:
@@ -81,16 +80,19 @@ class Reply:
         }
 
 
+def no_answer(result: "Result") -> tuple[int, Json] | None:
+    """A limit shows in `finish_reason`. An answer that ended by itself, and is missing or invalid, is a failure."""
+    if result.error and result.finish_reason == "stop":
+        return 422, error_body(result.error, "invalid_answer" if result.is_invalid else "no_answer")
+    return None
+
+
 def failure(error: SpecdecError, has_begun: bool) -> tuple[int, Json]:
     """An HTTP status and a body. What fails before the model is asked is the request's fault."""
-    if isinstance(error, InvalidAnswer):
-        return 422, error_body(str(error), "invalid_answer")
     if has_begun and not isinstance(error, UsageError):
         return 500, error_body(str(error), kind="server_error")
     code = "context_length_exceeded" if isinstance(error, PromptTooLong) else None
-    return 400, error_body(
-        re.sub('^"temp"', '"temperature"', str(error)), code, error.field if isinstance(error, FieldError) else None
-    )
+    return 400, error_body(str(error), code, error.field if isinstance(error, FieldError) else None)
 
 
 def error_body(

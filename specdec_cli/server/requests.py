@@ -77,6 +77,8 @@ def read_options(fields: Mapping[str, Any]) -> dict[str, Any]:
     for field, read in _READERS.items():
         if field in fields:
             options |= read(fields[field], fields)
+    if type(seed := options.get("seed")) is int and seed < -1:  # Clients draw signed ones. -1 is random.
+        options["seed"] = seed % 2**64
     if fields.get("top_logprobs") and not fields.get("logprobs"):
         raise FieldError("top_logprobs", 'needs "logprobs": true.')
     return options

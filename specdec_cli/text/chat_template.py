@@ -16,6 +16,7 @@ from specdec_cli.text.thinking import Thinking
 from specdec_cli.text.tools.formats import FORMATS, ToolFormat, find_format
 
 _RESERVED_OPTIONS = {"messages", "raise_exception", "self", "strftime_now"}
+_WITHOUT_BRACKETS = dict.fromkeys("<[\u3008", "(")
 _SAMPLE_TEXT = "7306418295"  # Shows where a template puts a message.
 
 
@@ -47,7 +48,8 @@ class ChatTemplate:
         found = self._vocabulary.special_tokens_in("\n".join(_strings([messages, tools])))
         special = {text: token for text, token in found.items() if self._is_markup(text, token)}
         marks = {text: _new_mark() for text in special}
-        rendered = self._render(_escaped(messages, marks), _escaped(tools, marks))
+        rendered, harmless = self._render(_escaped(messages, marks), _escaped(tools, marks))
+        self._refuse_forgery(rendered, harmless)
         if marks:
             # llama.cpp finds a user-defined token even in plain text, unless it gets the spelling in two parts.
             cut = _new_mark()
@@ -74,7 +76,7 @@ class ChatTemplate:
     @cached_property
     def _sample(self) -> str:
         try:
-            return self._render([{"role": "user", "content": _SAMPLE_TEXT}], ())
+            return self._render([{"role": "user", "content": _SAMPLE_TEXT}], ())[0]
         except _Unsuited:
             return ""
 
@@ -83,20 +85,32 @@ class ChatTemplate:
         """The source alone would miss the tags that a template puts together."""
         return self._template + self._sample
 
-    def _render(self, messages: Sequence[Message], tools: Sequence[Mapping[str, Any]]) -> str:
-        """In the first way that the template takes whole, as a trial with a mark on each part shows."""
-        faults = []
-        for arranged in arrangements(messages, self._tool_format):
-            marked, marked_tools, parts = _with_marks(arranged, tools)
+    def _render(self, messages: Sequence[Message], tools: Sequence[Mapping[str, Any]]) -> tuple[str, str]:
+        """In the first way that the template takes whole, as a trial with a mark on each part shows.
+
+        Also returns that trial, in which the messages have lost every character that could begin a special token.
+        """
+        faults, harmless = [], _escaped(messages, _WITHOUT_BRACKETS)
+        ways = (arrangements(version, self._tool_format) for version in (messages, harmless))
+        for arranged, arranged_trial in zip(*ways, strict=False):
+            marked, marked_tools, parts = _with_marks(arranged_trial, tools)
             for trial, variables in zip(forms(marked), forms(arranged), strict=True):
                 try:
                     rendered = self._run(trial | ({"tools": marked_tools} if tools else {}))
                     if not (lost := [part for mark, part in parts.items() if mark not in rendered]):
-                        return self._run(variables | ({"tools": tools} if tools else {}))
+                        return self._run(variables | ({"tools": tools} if tools else {})), rendered
                     faults.append(f"it leaves out {lost[0]}")
                 except TemplateError as error:
                     faults.append(str(error).rstrip("."))
         raise _Unsuited(self._failure(faults[0]))
+
+    def _refuse_forgery(self, rendered: str, harmless: str) -> None:
+        """A template that deletes a word, such as /think, can join two halves of a special token's spelling."""
+        for spelling, token in self._vocabulary.special_tokens_in(rendered).items():
+            if rendered.count(spelling) > harmless.count(spelling) and self._is_markup(spelling, token):
+                raise UsageError(
+                    f"The chat template would turn text of a message into the token {spelling}. Remove it."
+                )
 
     def _run(self, variables: Mapping[str, Any]) -> str:
         usual = dict.fromkeys(("tools", "tool_choice", "functions", "function_call")) | {

@@ -1,6 +1,7 @@
 """Checks OpenAI-style messages, and puts them in the one form that templates are given."""
 
 import json
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -9,7 +10,9 @@ from specdec_cli.errors import UsageError
 # It has a role, and its content is a string. A call's arguments are a dict, and a tool's result names the tool.
 Message = dict[str, Any]
 
+MAX_DEPTH = 64
 _ROLES = {"system": "system", "developer": "system", "user": "user", "assistant": "assistant", "tool": "tool"}
+_SURROGATE = re.compile("[\ud800-\udfff]")
 _UNSUPPORTED = ("audio", "function_call", "images")
 
 
@@ -30,13 +33,15 @@ def read_messages(given: Any) -> list[Message]:
 def text_of(content: Any, place: str) -> str:
     """From a string or a list of text parts."""
     if isinstance(content, str):
+        if _SURROGATE.search(content):
+            raise UsageError(f"{place} holds half of a surrogate pair, which UTF-8 cannot spell. Remove it.")
         return content
     if isinstance(content, list | tuple):
         texts = [
             part.get("text") if isinstance(part, Mapping) and part.get("type") == "text" else None for part in content
         ]
         if all(isinstance(text, str) for text in texts):
-            return "\n".join(map(str, texts))
+            return text_of("\n".join(map(str, texts)), place)
     raise UsageError(f'{place} must be a string, or a list of {{"type": "text", "text": ...}}. Only text is supported.')
 
 
@@ -57,10 +62,17 @@ def _message(item: Any, place: str) -> Message:
     return message
 
 
+def _depth(value: Any) -> int:
+    items = value.values() if isinstance(value, dict) else value if isinstance(value, list) else ()
+    return 1 + max(map(_depth, items), default=0)
+
+
 def _call(call: Any, place: str) -> dict[str, Any]:
     try:
         name, arguments = call["function"]["name"], call["function"].get("arguments") or {}
         arguments = json.loads(arguments if isinstance(arguments, str) else json.dumps(arguments))
+        if _depth(arguments) > MAX_DEPTH:
+            raise UsageError(f"{place} has arguments that are nested over {MAX_DEPTH} deep. Flatten them.")
     except (TypeError, KeyError, AttributeError, ValueError, RecursionError):
         name = arguments = None
     if not isinstance(name, str) or not isinstance(arguments, dict):

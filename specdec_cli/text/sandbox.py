@@ -2,6 +2,7 @@
 
 import atexit
 import json
+import os
 import subprocess
 import threading
 import time
@@ -35,12 +36,13 @@ class Sandbox:
     def __init__(self) -> None:
         self._lock = threading.RLock()
         self._worker: subprocess.Popen[bytes] | None = None
+        self._process = os.getpid()
         atexit.register(self.stop)
 
     def start(self) -> subprocess.Popen[bytes]:
         """Returns at once. Called early, it hides the child's start behind other work."""
         with self._lock:
-            if self._worker is None or self._worker.poll() is not None:
+            if self._worker is None or self._process != os.getpid() or self._worker.poll() is not None:
                 self.stop()
                 self._worker = subprocess.Popen(
                     python_command("specdec_cli.text.template_worker", "serve", MAX_SECONDS, MAX_MEGABYTES * 10**6),
@@ -53,7 +55,8 @@ class Sandbox:
 
     def stop(self) -> None:
         worker, self._worker = self._worker, None
-        if worker:
+        is_ours, self._process = self._process == os.getpid(), os.getpid()  # After a fork, it is the parent's.
+        if worker and is_ours:
             with suppress(OSError), worker:
                 worker.kill()
 

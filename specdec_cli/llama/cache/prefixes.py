@@ -157,7 +157,9 @@ class Prefixes:
             model.context.restore(entry.state)
             self._memory.remove(entry)
             # If the prompt carries it on, it is stored again when another conversation comes.
-            if (not model.can_trim or length < len(entry.tokens) / 2) and self._memory.make_room(entry.state.nbytes):
+            if (not model.can_trim or length + MIN_SET_ASIDE < len(entry.tokens)) and self._memory.make_room(
+                entry.state.nbytes
+            ):
                 self._memory.add(entry)
         elif not model.context.restore_file(entry.path):
             model.restore([], None)

@@ -12,6 +12,8 @@ from specdec_cli.text.tools.literals import ANY_TEXT, Literals, text_without
 
 Choice = dict[str, Any]  # One alternative of a normalised schema.
 
+_OTHER_KEY = "[A-Za-z0-9_.-]+"  # One that the schema allows and does not declare.
+
 
 class Arguments(Protocol):
     """Those of one call."""
@@ -63,30 +65,31 @@ class XmlArguments:
     def rules(self, name: str, literals: Literals) -> Iterator[str]:
         end = json.dumps(self._VALUE_END)
 
-        def member(key: str, value: Choice) -> str:
+        def written(value: Choice) -> str:
             choices = _choices(self._schema, value)
             if any(choice.get("type") == "string" for choice in choices):
-                written = f"{name}_string"
-            elif all("enum" in choice for choice in choices):
-                written = literals.one_of(*(_bare(item) + self._VALUE_END for one in choices for item in one["enum"]))
-            else:
-                written = f"{value_rule_name(f'{name}_json', value)} {end}"
-            return f"{_quoted(f'<parameter={key}>{chr(10)}')} {written}"
+                return f"{name}_string"
+            if all("enum" in choice for choice in choices):
+                return literals.one_of(
+                    *(f"\n{_bare(item)}{self._VALUE_END}" for one in choices for item in one["enum"])
+                )
+            return f'"\\n" {value_rule_name(f"{name}_json", value)} {end}'
 
-        layouts = [
-            _members(choice, {key: member(key, value) for key, value in _properties(choice)})
-            for choice in self._objects
-        ]
-        yield f"{name}: {' | '.join(layouts)}"
-        yield f"{name}_string[lazy]: {ANY_TEXT} {end}"
+        def members(choice: Choice) -> str:
+            declared = {key: f"{_quoted(f'<parameter={key}>')} {written(value)}" for key, value in _properties(choice)}
+            other = choice["additionalProperties"]
+            return _members(choice, declared, other=other and f"/<parameter={_OTHER_KEY}>/ {written(other)}")
+
+        yield f"{name}: {' | '.join(map(members, self._objects))}"
+        yield rf"{name}_string[lazy]: /\n((?s:.*)\n)?<\/parameter>\n/"  # An empty string may have no line.
         yield self._schema.lark(f"{name}_json")
 
     def read(self, text: str) -> tuple[str, str | None]:
         self._text += text
         while self._VALUE_END in self._text:
             member, _, self._text = self._text.partition(self._VALUE_END)
-            key, _, value = member.removeprefix("<parameter=").partition(">\n")
-            self._values[key] = self._value(key, value)
+            key, _, value = f"{member}\n".removeprefix("<parameter=").partition(">\n")
+            self._values[key] = self._value(key, value.removesuffix("\n"))
         return (
             (json.dumps(self._values, ensure_ascii=False), self._text)
             if self._text.startswith(self._END)
@@ -95,10 +98,10 @@ class XmlArguments:
 
     def _value(self, key: str, text: str) -> Any:
         """The text is JSON where the schema allows the value that it spells, and otherwise a string."""
-        schemas = (value for choice in self._objects for name, value in _properties(choice) if name == key)
+        schemas = filter(None, (one["properties"].get(key) or one["additionalProperties"] for one in self._objects))
         choices = [choice for schema in schemas for choice in _choices(self._schema, schema)]
         with suppress(ValueError, RecursionError):
-            value = json.loads(text)
+            json.dumps(value := json.loads(text), allow_nan=False)
             kinds = {dict: ["object"], list: ["array"], int: ["integer", "number"], float: ["number"]}.get(
                 type(value), []
             )
@@ -125,11 +128,11 @@ class GemmaArguments:
             # The template shows the keys sorted, so the model writes them so.
             written = {
                 key: f"{_quoted(key + ':')} {value_rule_name(name, value)}"
-                for key, value in sorted(_properties(choice))
+                for key, value in sorted(_properties(choice), key=lambda item: item[0].lower())
             }
             other = (
                 choice["additionalProperties"]
-                and f"/[A-Za-z0-9_.-]+:/ {value_rule_name(name, choice['additionalProperties'])}"
+                and f"/{_OTHER_KEY}:/ {value_rule_name(name, choice['additionalProperties'])}"
             )
             return _members(choice, written, '","', other)
 

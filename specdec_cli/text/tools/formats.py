@@ -50,9 +50,10 @@ FORMATS = (
         signs=("<|start_header_id|>", "ipython", '"parameters"'),
         triggers=(),
         heads=tuple(
-            f'{tag}{{{kind}"name": "{NAME}", "parameters":'
-            for tag in ("", "<|python_tag|>")
+            start + f'{{{kind}"name": "{NAME}", "parameters":'.replace(" ", space)
+            for start in ("", "<|python_tag|>", " ", "\n", "\n\n")
             for kind in ("", '"type": "function", ')
+            for space in (" ", "")
         ),
         tails=("}",),
     ),
