@@ -9,6 +9,8 @@ Advance = Callable[[float], None]
 class Reporter:
     """Reports nothing. The terminal's reporter overrides both methods."""
 
+    is_heard = False
+
     def notice(self, message: str) -> None:
         """A line that stays, in a log as well as on a terminal."""
 

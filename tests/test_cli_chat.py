@@ -1,7 +1,9 @@
 """`specdec chat` on a pseudo-terminal."""
 
+import json
 import re
 
+from specdec_cli.ui.wrapping import WordWrapper
 from tests.commands import ENDLESS, models_fixture, on_terminal, run_fixture  # noqa: F401
 
 PASTE = "\x1b[200~{}\x1b[201~"
@@ -87,3 +89,35 @@ def test_a_turn_that_ends_in_the_thinking_is_not_kept(models):
         first = say(session, "Hello")
         assert "-n was reached before the answer began" in first
         assert say(session, "Hello") == first
+
+
+def test_a_chat_is_saved_only_when_asked_and_carries_on_when_loaded(models, tmp_path):
+    saved, document = tmp_path / "chat.json", tmp_path / "report.txt"
+    document.write_text("A report.\n")
+    with on_terminal(
+        "chat", *models.pair, "-n", 12, "-q", "-f", document, "--system", "Be brief", width=300
+    ) as session:
+        say(session, "Hello")
+        assert not saved.exists() and "Saved" in say(session, f"/save {saved}")
+        assert "exists" in say(session, f"/save {document}")
+        second = say(session, "Go on")
+        say(session, "/undo")
+        assert say(session, "Go on") == second
+        assert "must be a number" in say(session, "/set temp hot")
+        say(session, "/set temp 50")
+        assert say(session, "/retry").partition("\n")[2] != second.partition("\n")[2]
+    record = json.loads(saved.read_text())
+    assert (record["format"], record["messages"][1]) == (1, {"role": "user", "content": "A report.\n\nHello"})
+    with on_terminal("chat", *models.pair, "-n", 12, "-q", width=300) as session:
+        assert "not a saved chat" in say(session, f"/load {document}")
+        say(session, f"/load {saved}")
+        assert say(session, "Go on") == second
+
+
+def test_text_wraps_between_words_wherever_tokens_end():
+    text = "The quick grey heron waits by the cold river.\n    An indent stays. " + "x" * 30
+    for size in (1, 3, 100):
+        wrapper = WordWrapper()
+        parts = [part for at in range(0, len(text), size) for part in wrapper.add(text[at : at + size], "", 21)]
+        shown = "".join(text for text, _ in parts + wrapper.flush(21))
+        assert shown == "The quick grey heron\nwaits by the cold\nriver.\n    An indent stays.\n" + "x" * 30

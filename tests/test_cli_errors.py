@@ -16,7 +16,6 @@ def bad_files(run, models):
         "empty.gguf": b"",
         "cut.gguf": models.draft.read_bytes()[:20_000],
         "page.gguf": b"<!DOCTYPE html><html>Not found</html>",
-        "shuffled.gguf": models.shuffled.read_bytes(),
         "base.gguf": models.base.read_bytes(),
         "typo.yaml": b"temprature: 1",
         "empty.txt": b"\n",
@@ -48,7 +47,6 @@ def test_a_bad_model_file(run, models, flag, name, cause):
 @pytest.mark.parametrize(
     ("flags", "status", "phrases"),
     [
-        ("-md shuffled.gguf Hello", 1, ["shuffled.gguf", "tokenizer"]),
         ("-m base.gguf Hello", 2, ["base.gguf", "--raw"]),
         ("--profile typo.yaml Hello", 2, ["typo.yaml", "temprature", "temp?"]),
         ("--profile nonesuch Hello", 2, ["nonesuch", "smollm2"]),

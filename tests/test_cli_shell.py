@@ -27,7 +27,7 @@ def test_redirected_output_is_the_completion_and_plain_lines(run, models):
     text = run(*flags, "--json").json["text"].encode()
     usual, quiet = specdec(*flags, env={"FORCE_COLOR": "1"}), specdec(*flags, "-q")
     assert (usual.returncode, usual.stdout) == (0, text)
-    assert usual.stderr.startswith(b"30 tokens (reached -n)") and not set(usual.stderr) & set(b"\x1b\r")
+    assert b"30 tokens (reached -n)" in usual.stderr.splitlines()[0] and not set(usual.stderr) & set(b"\x1b\r")
     assert (quiet.returncode, quiet.stdout, quiet.stderr) == (0, text, b"")
 
 

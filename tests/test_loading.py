@@ -35,10 +35,10 @@ def test_a_cache_that_cannot_be_made_names_the_model_and_the_flags(tiny, monkeyp
             answer(engine, settings, "Hello")
 
 
-def test_another_tokenizer_is_refused_before_any_weights_load(tiny, monkeypatch):
+def test_an_unfit_draft_is_refused_before_any_weights_load(tiny, monkeypatch):
     monkeypatch.setattr(lineup, "load_weights", lambda *arguments: pytest.fail("weights were loaded"))
-    with pytest.raises(SpecdecError, match=r"shuffled_True.gguf cannot draft .* another tokenizer"):
-        generate(tiny(), "Hello", model_draft=tiny(shuffled=True))
+    with pytest.raises(SpecdecError, match=r"cannot draft .* the MTP head of another model"):
+        generate(tiny(), "Hello", model_draft=tiny("qwen35", mtp="head-only"))
 
 
 @pytest.mark.parametrize(

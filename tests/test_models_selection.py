@@ -20,7 +20,6 @@ REPO = [
     "Q8_0/Qwen3-8B-Q8_0-00001-of-00002.gguf",
     "mmproj-F16.gguf",
     "mtp-Qwen3-8B-Q4_K_M.gguf",
-    "Qwen3-8B-MTP-Q4_K_M.gguf",
     "eagle3-Qwen3-8B-Q4_0.gguf",
     "dflash-Qwen3-8B-Q8_0.gguf",
     "imatrix.gguf",
@@ -58,6 +57,10 @@ def test_a_near_miss_lists_what_there_is(selector: str) -> None:
         choose(REPO, selector)
     choices = str(error.value).rpartition(": ")[2].rstrip(".").split(", ")
     assert sorted(choices) == ["BF16", "IQ4_XS", "Q4_0", "Q4_0_4_8", "Q4_K_M", "Q5_K_S", "Q6_K", "Q8_0", "UD-Q4_K_XL"]
+
+
+def test_a_whole_model_may_have_mtp_in_its_name() -> None:
+    assert choose(["mtp/m-MTP-Q4_K_M.gguf", "mtp-m-Q4_K_M.gguf"], None) == ("mtp/m-MTP-Q4_K_M.gguf",)
 
 
 def test_the_only_model_needs_no_quant() -> None:

@@ -197,7 +197,7 @@ def test_the_command_logs_figures_and_no_text_and_sigterm_ends_it_cleanly(models
             list(stream)
         out, log = (data.decode() for data in process.communicate(timeout=60))
     assert (process.returncode, out) == (0, "")
-    assert re.fullmatch(r"\S+ /v1/chat/completions length: 20 tokens.*\n\S+ \S+ cancelled.*\n", log)
+    assert re.fullmatch(r"\S+ /v1/chat/completions length: .*20 tokens.*\n\S+ \S+ cancelled.*\n", log)
     assert "Hello" not in log and text[:8] not in log
 
 

@@ -93,7 +93,7 @@ def test_the_usual_summary_is_three_lines(capsys):
     assert capsys.readouterr() == (
         "",
         "41 tokens, 20.0 tokens/s, prompt 30 tokens in 0.50 s\n"
-        "accepted 25 of 40 drafted (62%), 2.56 tokens per target pass\n"
+        "accepted 25 of 40 guesses (62%), 2.56 tokens per target pass\n"
         "strategy auto, target on CPU\n",
     )
 
@@ -103,14 +103,19 @@ def test_the_usual_summary_is_three_lines(capsys):
     [
         ({}, None, "0 tokens (interrupted)"),
         ({"generated_tokens": 1}, "length", "1 token (reached -n)"),
-        ({}, "stop", "accepted n/a"),
-        ({"drafted": 9}, "stop", "accepted 0 of 9 drafted (0%)"),
+        ({}, "stop", "no guesses were made"),
+        ({"drafted": 9}, "stop", "accepted 0 of 9 guesses (0%)"),
         ({"cached_tokens": 7}, "stop", "(7 cached)"),
         ({"strategy": "tree", "draft_passes": 5}, "stop", "5 draft passes"),
         ({"strategy": "staged", "stage_passes": 1}, "stop", "1 stage pass"),
         ({"relaxed": 3}, "stop", "3 by the relaxed rule"),
-        ({"paused_tokens": 12}, "stop", "drafting paused for 12 tokens"),
-        ({"paused_tokens": 12, "drafted": 9, "accepted": 9}, "stop", "draft model paused for 12 tokens"),
+        ({"paused_tokens": 12}, "stop", "the draft model was skipped for 12 tokens"),
+        ({"accepted_from": {"lookup": 2, "draft": 7}}, "stop", "7 from the draft model, 2 from earlier text"),
+        (
+            {"drafted": 9, "plain_seconds": 5, "decode_seconds": 1.5, "draft_prefill_seconds": 0.5},
+            "stop",
+            "about 2.5x as fast as plain decoding, 3.0 s saved",
+        ),
         ({"rollback_seconds": 0.1, "decode_seconds": 2}, "stop", "rollback 0.10 s (5% of decoding)"),
         ({"seed": 0}, "stop", "seed 0"),
         ({"draft_device": "CUDA0"}, "stop", "draft on CUDA0"),
@@ -129,7 +134,7 @@ def test_a_narrow_summary_breaks_between_figures(attach):
     assert terminal.rows == [
         "41 tokens, 20.0 tokens/s,",
         "  prompt 30 tokens in 0.50 s",
-        "accepted 25 of 40 drafted (62%),",
+        "accepted 25 of 40 guesses (62%),",
         "  2.56 tokens per target pass",
         "strategy auto, target on CPU",
     ]

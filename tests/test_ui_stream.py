@@ -38,7 +38,7 @@ def test_the_live_line_leaves_the_screen_as_cat_would(attach, monkeypatch, width
 @pytest.mark.parametrize(
     ("width", "status"),
     [
-        (120, "drafts accepted 62% | 2.56 tokens per target pass | 20.0 tokens/s"),
+        (120, "guesses accepted 62% | 2.56 tokens per target pass | 20.0 tokens/s"),
         (50, "accepted 62% | 2.56 tok/pass | 20.0 tok/s"),
         (30, "acc 62% 2.6/pass 20.0 tok/s"),
         (8, "acc 62%"),
@@ -99,7 +99,7 @@ def test_redraws_are_rationed(attach, monkeypatch):
     monkeypatch.setattr(stream, "monotonic", itertools.count(0, 1 / 256).__next__)
     terminal = attach(300)
     play(*(round_of("x", stats=Stats(generated_tokens=n, decode_seconds=1)) for n in range(256)))
-    assert terminal.getvalue().count("drafts accepted n/a") == 10
+    assert terminal.getvalue().count("guesses accepted n/a") == 10
 
 
 @pytest.mark.parametrize("error", [KeyboardInterrupt, RuntimeError])

@@ -13,7 +13,7 @@ from specdec_cli.api.turns import Turn, on_worker
 from specdec_cli.api.wording import Reword, in_arguments, rewording
 from specdec_cli.config.options import PARSERS, REQUEST_KEYS, Settings, parse_values, unknown_key
 from specdec_cli.config.profiles import build_settings
-from specdec_cli.engine import Engine, Gbnf, Grammar, Piece, Request, Result, Reuse
+from specdec_cli.engine import Engine, Gbnf, Grammar, Piece, Request, Result, Reuse, with_default_draft
 from specdec_cli.errors import UsageError
 from specdec_cli.reporting import Reporter
 from specdec_cli.text.messages import read_messages, text_of
@@ -44,6 +44,7 @@ class Options(TypedDict, total=False):
     logit_bias: Mapping[int, float] | None
     logprobs: int | None
     prediction: str | None
+    answer_start: str | None
     schema: Any
     grammar: str | Gbnf | None
     tools: Sequence[Mapping[str, Any]] | None
@@ -79,7 +80,7 @@ class Model:
         self._turn = Turn()
         self._preparing = threading.Lock()
         self._is_closed = False
-        self._engine = Engine([settings], self._reporter, reuse)
+        self._engine = Engine([with_default_draft(settings, self._reporter)], self._reporter, reuse)
         self.name: str = self._engine.target.weights.header.path.name.removesuffix(".gguf")
         self.context_length: int = self._engine.context_limit
         self.has_template: bool = self._engine.has_template
@@ -166,6 +167,7 @@ class Model:
             options,
             messages,
             prediction=text_of(given.get("prediction") or "", '"prediction"'),
+            answer_start=text_of(given.get("answer_start") or "", '"answer_start"'),
             grammar=grammar,
             tools=read_tools(given.get("tools"), given.get("tool_choice"), given.get("parallel_tool_calls", True)),
             logit_bias=given.get("logit_bias") or {},

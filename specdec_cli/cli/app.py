@@ -14,7 +14,7 @@ import typer
 from typer.core import TyperGroup
 
 from specdec_cli import __version__
-from specdec_cli.cli import batch, bench, cache, chat, check, generate, pair, profiles, serve
+from specdec_cli.cli import batch, bench, cache, chat, check, edit, generate, models, pair, profiles, serve
 from specdec_cli.cli.options import SectionedCommand
 from specdec_cli.errors import SpecdecError
 from specdec_cli.ui.console import discard, print_error
@@ -34,8 +34,8 @@ class _Commands(TyperGroup):
 
 app = typer.Typer(
     cls=_Commands,
-    help="Faster answers from local GGUF models, with the same text as plain decoding.",
-    add_completion=False,
+    help="Faster answers from local GGUF models, with the same text. "
+    "A cheap guesser proposes the next few tokens, and the model checks them all at once.",
     no_args_is_help=True,
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
@@ -43,6 +43,7 @@ app = typer.Typer(
 )
 for command in (
     generate.generate,
+    edit.edit,
     chat.chat,
     batch.batch,
     serve.serve,
@@ -52,6 +53,7 @@ for command in (
     profiles.profiles,
 ):
     app.command(cls=SectionedCommand, short_help=(command.__doc__ or "").partition("\n")[0])(command)
+app.add_typer(models.app, name="models")
 app.add_typer(cache.app, name="cache")
 
 

@@ -3,6 +3,7 @@
 import sys
 from itertools import chain
 from pathlib import Path
+from time import monotonic
 from typing import Annotated, Any
 
 import typer
@@ -12,6 +13,8 @@ from specdec_cli.cli.jobs import GrammarFile, Schema, load_model, print_json, re
 from specdec_cli.errors import SpecdecError, UsageError
 from specdec_cli.system.inputs import read_json_lines
 from specdec_cli.ui.console import is_terminal
+
+PROGRESS_SECONDS = 5
 
 
 @options.with_flags(
@@ -40,11 +43,15 @@ def batch(
     total, failed = 0, []
     with load_model(settings, reporter, "prompts") as model:
         model.warm_up(**grammar)
+        next_report = (started := monotonic()) + PROGRESS_SECONDS
         for number, line in chain([first], lines):
             record = answer_line(model, number, line, grammar)
-            total += 1
             failed += [number] * bool(record.get("error"))
             print_json(record)
+            total += 1
+            if is_terminal(sys.stderr) and monotonic() > next_report:
+                reporter.notice(f"Answered {total} so far, up to line {number}, in {monotonic() - started:.0f} s.")
+                next_report = monotonic() + PROGRESS_SECONDS
     if failed:
         raise SpecdecError(
             f'{len(failed)} of {total} prompts failed, the first on line {failed[0]}. See their "error".'

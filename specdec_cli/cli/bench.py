@@ -74,7 +74,7 @@ def bench(
     command_for = partial(generate_command, profile=profile, names_model=names_model)
     server = _find_server(llama_server, server_args or [])
 
-    from specdec_cli.engine import Engine, read_target_header
+    from specdec_cli.engine import Engine, read_target_header, with_default_draft
     from specdec_cli.llama.gguf.heads import why_no_head
     from specdec_cli.llama.placement.threads import default_threads
     from specdec_cli.measure.bench.race import Plan, Race
@@ -86,6 +86,7 @@ def bench(
         if signal.getsignal(stop) != signal.SIG_IGN:  # As under nohup.
             signal.signal(stop, lambda number, frame: sys.exit(128 + number))
     header = read_target_header(str(settings.model), reporter, settings.threads or default_threads())
+    settings = settings if choices.drafts else with_default_draft(settings, reporter)
     arms = chosen_arms(settings, choices, has_head=not why_no_head(header))
     weighs_fast_math = not (choices.strategies or settings.fast_math)
     plan = Plan(arms, cases, seconds, repeats, depth, server, server_args or (), weighs_fast_math)

@@ -3,70 +3,106 @@
 import re
 import sys
 from contextlib import suppress
-from typing import Any
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
 
 from specdec_cli.cli import options
+from specdec_cli.cli.conversation import Conversation
 from specdec_cli.cli.jobs import load_model, read_settings
+from specdec_cli.cli.prompt_input import read_documents
 from specdec_cli.errors import PromptTooLong, SpecdecError, UsageError
+from specdec_cli.text.messages import Message
+from specdec_cli.ui.console import print_error, print_note
 
-COMMANDS = ("/clear", "/help", "/exit", "/quit")
-HELP = "Enter sends, and Alt-Enter adds a line. Ctrl-C stops an answer. /clear starts afresh. /exit or Ctrl-D leaves."
+if TYPE_CHECKING:
+    from specdec_cli import Model
+    from specdec_cli.ui.progress import TerminalReporter
+
+GREETING = "Enter sends, and Alt-Enter adds a line. Ctrl-C stops an answer. /help lists the commands. Ctrl-D leaves."
+HELP = """\
+/retry           Answer the last message again
+/undo            Drop the last message and its answer
+/clear           Start afresh
+/set NAME VALUE  Change a setting, as in /set temp 0.8
+/save FILE       Write the conversation to a file
+/load FILE       Carry on a saved one, in place of this
+/exit            Leave"""
+_BARE_COMMANDS = ("/retry", "/undo", "/clear", "/help", "/exit", "/quit")
 
 
 @options.with_flags(
     *options.MODELS, *options.PROMPT, *options.SAMPLING, *options.DRAFTING, *options.MACHINE, without=["raw"]
 )
-def chat(flags: dict[str, Any], quiet: options.Quiet = False, colour: options.Colour = False) -> None:
+def chat(
+    flags: dict[str, Any], files: options.Files = None, quiet: options.Quiet = False, colour: options.Colour = False
+) -> None:
     """Hold a conversation in the terminal."""
     if not (sys.stdin and sys.stdin.isatty() and sys.stdout.isatty()):
         raise UsageError("chat needs a terminal. In a pipe, use `specdec generate` or `specdec batch`.")
 
-    from specdec_cli.ui.console import print_error
     from specdec_cli.ui.line_editor import read_messages
     from specdec_cli.ui.progress import TerminalReporter
-    from specdec_cli.ui.stream import show_answer
-    from specdec_cli.ui.summary import print_summary
 
     reporter, settings = TerminalReporter(quiet), read_settings(flags | {"raw": False, "cache": False})
-    turns: list[dict[str, str]] = []
-    with load_model(settings, reporter, "conversation") as model:
+    conversation = Conversation(settings.system, read_documents(files, False, reporter).rstrip("\n") if files else "")
+    with load_model(replace(settings, system=None), reporter, "conversation") as model:
         if not model.has_template:
             raise UsageError(f"{settings.model} has no chat template. Pass --chat-template-file FILE.")
         model.warm_up()
-        reporter.notice(HELP)
-        for message in read_messages():
-            command = message.strip().lower()
-            if command in ("/exit", "/quit"):
+        reporter.notice(GREETING)
+        for line in read_messages():
+            if line.strip().lower() in ("/exit", "/quit"):
                 return
-            if command in ("/clear", "/help"):
-                turns = [] if command == "/clear" else turns
-                reporter.notice("The conversation is cleared." if command == "/clear" else HELP)
-                continue
-            if word := re.fullmatch(r"(/[a-z?]+)([ \t].*)?", message, re.IGNORECASE):
-                fault = "takes nothing after it" if word[1].lower() in COMMANDS else "is not a command"
-                print_error(f"{word[1]} {fault}. Use /clear, /help or /exit. To send it as text, put a space first.")
-                continue
             try:
-                stream = model.stream(asked := [*turns, {"role": "user", "content": message}])
-                with suppress(KeyboardInterrupt):
-                    show_answer(stream, reporter, colour=colour)
-            except PromptTooLong:
-                limit = model.context_length
-                print_error(
-                    f"That does not fit: the context holds {limit:,} tokens. Say less, or /clear the conversation."
-                )
-                continue
+                if turns := _turns_to_answer(conversation, line):
+                    conversation.turns = _answer(model, conversation, turns, reporter, colour)
             except SpecdecError as error:
-                print_error(f"{error} That message was dropped, and the conversation is kept.")
-                continue
-            result = stream.result
-            if not result.text.strip():
-                causes = {None: "Stopped", "length": "-n was reached", "context": "The context filled"}
-                cause = causes.get(result.finish_reason, "The model's turn ended")
-                print_error(f"{cause} before the answer began, so that message was dropped.")
-                continue
-            turns = [*asked, {"role": "assistant", "content": result.text}]
-            if result.finish_reason and not quiet:
-                print_summary(result.stats, result.finish_reason)
-            if result.finish_reason == "context":
-                print_error("The context is full, so the answer is cut short. /clear starts afresh.")
+                print_error(str(error))
+            except OSError as error:
+                print_error(f"Cannot use {error.filename}: {error.strerror}. Check its permissions and the free space.")
+
+
+def _turns_to_answer(conversation: Conversation, line: str) -> list[Message] | None:
+    """None after a command that needs no answer."""
+    words = re.fullmatch(r"(/[a-z?]+)(?:[ \t](.*))?", line, re.IGNORECASE)
+    if not words:
+        return conversation.asking(line)
+    command, rest = words[1].lower(), (words[2] or "").strip()
+    if command not in (*_BARE_COMMANDS, *conversation.commands) or (rest and command in _BARE_COMMANDS):
+        fault = "takes nothing after it" if command in _BARE_COMMANDS else "is not a command"
+        raise UsageError(f"{words[1]} {fault}. See /help. To send it as text, put a space first.")
+    if command == "/retry":
+        return conversation.before_last_answer()
+    print_note(HELP if command == "/help" else conversation.commands[command](rest))
+    return None
+
+
+def _answer(
+    model: "Model", conversation: Conversation, turns: list[Message], reporter: "TerminalReporter", colour: bool
+) -> list[Message]:
+    """Returns the turns with the answer. If it raises, the conversation stays as it was."""
+    from specdec_cli.ui.stream import AnswerStream
+    from specdec_cli.ui.summary import print_turn_summary
+
+    try:
+        stream = model.stream(conversation.with_system(turns), **conversation.options)
+    except PromptTooLong:
+        limit = model.context_length
+        raise UsageError(
+            f"That does not fit: the context holds {limit:,} tokens. Say less, or /clear the conversation."
+        ) from None
+    with suppress(KeyboardInterrupt), stream, AnswerStream(reporter, colour=colour, wraps_words=True) as shown:
+        for piece in stream:
+            shown.write(piece)
+    result = stream.result
+    if not result.text.strip():
+        causes = {None: "Stopped", "length": "-n was reached", "context": "The context filled"}
+        cause = causes.get(result.finish_reason, "The model's turn ended")
+        raise SpecdecError(f"{cause} before the answer began, so that turn was dropped.")
+    if not reporter.quiet:
+        print_turn_summary(result.stats, result.finish_reason)
+    if result.finish_reason == "context":
+        print_error("The context is full, so the answer is cut short. /clear starts afresh.")
+    if (answered := [*turns, {"role": "assistant", "content": result.text}]) == conversation.turns:
+        reporter.notice("That is the same answer. For another, try /set temp 0.8, or another seed.")
+    return answered

@@ -11,7 +11,7 @@ from specdec_cli.errors import SpecdecError
 @options.with_flags(*options.MODELS, *options.MACHINE, without=["model_stage"])
 def check(flags: dict[str, Any], as_json: options.Json = False, quiet: options.Quiet = False) -> None:
     """Check rollback, same text, the kernels and the cost curve on this device and model."""
-    from specdec_cli.engine import Engine
+    from specdec_cli.engine import Engine, with_default_draft
     from specdec_cli.measure.bench.report import cost_curve
     from specdec_cli.measure.check import check_kernels, check_rollback, check_same_text
     from specdec_cli.measure.kernel_comparison import compare_kernels
@@ -22,6 +22,7 @@ def check(flags: dict[str, Any], as_json: options.Json = False, quiet: options.Q
 
     reporter = TerminalReporter(quiet)
     settings = replace(read_settings(flags), strategy="auto", accept="match", cache=False, stop=())
+    settings = with_default_draft(settings, reporter)
     with Engine([settings], reporter) as engine:
         engine.get_ready(settings)
         with reporter.task("Checking", 2) as advance:

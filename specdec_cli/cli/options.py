@@ -22,8 +22,19 @@ class Flag(NamedTuple):
 
 
 MODELS = (
-    Flag("model", "MODEL", "The target: a GGUF path, or a Hugging Face repo[:quant].", ("-m", "-hf")),
-    Flag("model_draft", "MODEL", "The draft model, or an MTP head in a file of its own.", ("-md", "-hfd")),
+    Flag(
+        "model",
+        "MODEL",
+        "The model that answers: a GGUF path, a Hugging Face repo[:quant] or URL, or a name from `specdec models list`. "
+"Default: SmolLM2-1.7B with a small draft, a 3.7 GB download.",
+        ("-m", "-hf"),
+    ),
+    Flag(
+        "model_draft",
+        "MODEL",
+        "A small model that guesses ahead, of any family; or an MTP head in a file of its own.",
+        ("-md", "-hfd"),
+    ),
     Flag("no_draft", None, "Use no draft model and no MTP head, so that auto drafts by lookup alone."),
     Flag("model_stage", "MODEL", "With --strategy staged, a third model that drafts for the draft."),
     Flag("profile", "NAME|FILE", "A pair and its settings. See `specdec profiles`."),
@@ -82,6 +93,18 @@ _SECTIONS = {
     "Prompt cache": CACHE + MEMORY,
 }
 
+
+def model_names(incomplete: str) -> list[str]:
+    """For shell completion. With none, the shell offers files."""
+    from specdec_cli.models.stores import stored_models
+
+    return [model.name for model in stored_models() if incomplete and model.name.startswith(incomplete)]
+
+
+Files = Annotated[
+    list[str] | None,
+    typer.Option("-f", "--file", metavar="FILE", help="A file for the model to read. May be repeated."),
+]
 Quiet = Annotated[bool, typer.Option("-q", "--quiet", help="Write nothing but errors to stderr.")]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON instead of text.")]
 Colour = Annotated[
@@ -93,7 +116,7 @@ class SectionedCommand(TyperCommand):
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
         options: list[Any] = [option for option in self.get_params(ctx) if option.param_type_name == "option"]
         takes_value = {name: not option.is_flag for option in options for name in option.opts + option.secondary_opts}
-        return super().parse_args(ctx, list(respell(args, takes_value)))
+        return super().parse_args(ctx, args if ctx.resilient_parsing else list(respell(args, takes_value)))
 
     def format_options(self, ctx: Any, formatter: Any) -> None:
         """Groups the flags in --help. Typer does so only through rich, which is slow to import."""
@@ -137,6 +160,7 @@ def _parameter(flag: Flag) -> inspect.Parameter:
     names, kind = [*flag.aliases, flag_name(flag.key)], list[str] if flag.key == "stop" else str
     if flag.metavar is None and not flag.key.startswith("no_"):
         names[-1] += f"/--no-{names[-1][2:]}"  # To override a profile.
-    option = typer.Option(*names, metavar=flag.metavar, help=flag.help, show_default=False)
+    complete = model_names if flag.metavar == "MODEL" else None
+    option = typer.Option(*names, metavar=flag.metavar, help=flag.help, show_default=False, autocompletion=complete)
     annotation: Any = Annotated[(kind if flag.metavar else bool) | None, option]
     return inspect.Parameter(flag.key, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation)

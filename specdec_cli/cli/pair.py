@@ -11,10 +11,12 @@ from specdec_cli.cli import options
 from specdec_cli.cli.jobs import print_json, read_settings
 
 
-@options.with_flags(*options.SAMPLING, *options.MACHINE)
+@options.with_flags(options.MODELS[-1], *options.SAMPLING, *options.MACHINE)
 def pair(
     flags: dict[str, Any],
-    target: Annotated[str, typer.Argument(metavar="TARGET", help="A GGUF path, or a Hugging Face repo[:quant].")],
+    target: Annotated[
+        str | None, typer.Argument(metavar="TARGET", help="As for -m. By default, the profile's.")
+    ] = None,
     names: Annotated[
         list[str] | None,
         typer.Argument(metavar="CANDIDATE", help="Models or folders. By default, the GGUFs that other tools keep."),
@@ -27,7 +29,7 @@ def pair(
 ) -> None:
     """Choose a draft model for a target."""
     from specdec_cli.config.profiles import new_profile_path, save_profile
-    from specdec_cli.engine import read_target_header
+    from specdec_cli.engine import read_target_header, save_verdict
     from specdec_cli.llama.gguf.heads import why_no_head
     from specdec_cli.llama.placement.threads import default_threads
     from specdec_cli.measure.bench.suite import BUILT_IN, read_suite
@@ -40,6 +42,7 @@ def pair(
     from specdec_cli.ui.progress import TerminalReporter
 
     reporter, settings = TerminalReporter(quiet), read_settings(flags | {"model": target})
+    target = str(settings.model)
     destination = None if save is None else new_profile_path(save, force)
     cases, threads = read_suite(prompts or BUILT_IN), settings.threads or default_threads()
     header = read_target_header(target, reporter, threads)
@@ -47,6 +50,8 @@ def pair(
     candidates = judge(header, screen_all(header, found, threads), settings, cases, reporter)
     candidates += [Candidate(name, name, reason=reason) for name, reason in missing.items()]
     winner = next((candidate.draft for candidate in candidates if candidate.verdict == "faster"), None)
+    if any(candidate.predicted_speedup for candidate in candidates):
+        save_verdict(header.path, Path(winner) if winner else None)
     winner = next((model.named for model in found if model.named and str(model.path) == winner), winner)
     if not why_no_head(header):
         reporter.notice(

@@ -35,7 +35,7 @@ def read_prompt(
     return text
 
 
-def read_documents(files: Sequence[str], raw: bool, reporter: Reporter) -> str:
+def read_documents(files: Sequence[str], raw: bool, reporter: Reporter, always_named: bool = False) -> str:
     """One file's text as it is, or several in order, each under its name."""
     if files.count(STDIN) > 1:
         raise UsageError("Stdin can be read only once. Give -f - once.")
@@ -49,6 +49,6 @@ def read_documents(files: Sequence[str], raw: bool, reporter: Reporter) -> str:
         if files == [STDIN]:
             raise UsageError("Stdin is empty. Check the command that feeds it.")
         raise UsageError(f"The prompt file {names[0]} is empty. Check the path.")
-    if len(files) == 1:
+    if len(files) == 1 and not always_named:
         return texts[0]
     return "\n\n".join(f"{name}:\n" + text.rstrip("\n") for name, text in zip(names, texts, strict=True))

@@ -119,6 +119,8 @@ class RequestOptions:
 class Settings(RequestOptions, DraftOptions, LoadOptions):
     """All that flags and a profile can give."""
 
+    finds_draft: bool = field(default=False, compare=False)  # The target was named with no profile.
+
     def check_combination(self, has_grammar: bool = False) -> None:
         self.check_drafting()
         self.check_request(has_grammar)
@@ -127,7 +129,9 @@ class Settings(RequestOptions, DraftOptions, LoadOptions):
 
 
 REQUEST_KEYS = tuple(option.name for option in fields(RequestOptions))
-PARSERS: dict[str, Parser] = {setting.name: setting.metadata["parse"] for setting in fields(Settings)}
+PARSERS: dict[str, Parser] = {
+    setting.name: setting.metadata["parse"] for setting in fields(Settings) if setting.metadata
+}
 MODEL_KEYS = ("model", "model_draft", "model_stage")
 # Other tools' names that spelling alone would lead to the wrong key.
 OTHER_NAMES = {

@@ -13,7 +13,7 @@ import yaml
 
 from specdec_cli.config.options import MODEL_KEYS, PARSERS, Settings, flag_name, nearest_key, parse_values
 from specdec_cli.errors import UsageError
-from specdec_cli.models.reference import parse_reference
+from specdec_cli.models.reference import is_name_and_tag, parse_reference
 from specdec_cli.system.storage import atomic_path
 
 DEFAULT_PROFILE = "smollm2"
@@ -49,7 +49,10 @@ def build_settings(flags: Mapping[str, Any], profile: str | None) -> Settings:
     if "model" in given:
         inherited = load_profile(profile).values if profile is not None else {}
         # A profile's draft belongs to the profile's target, and another target may have another tokenizer.
-        return Settings(**{key: value for key, value in inherited.items() if key not in MODEL_KEYS} | given)
+        return Settings(
+            **{key: value for key, value in inherited.items() if key not in MODEL_KEYS} | given,
+            finds_draft=profile is None,
+        )
     chosen = load_profile(profile) if profile is not None else _default_profile()
     if "model" not in chosen.values:
         raise UsageError(f"{chosen.path} names no model. Add a `model` key to it, or pass -m.")
@@ -95,7 +98,9 @@ def new_profile_path(name_or_path: str, replace: bool) -> Path:
 def save_profile(path: Path, model: str, draft: str | None, replace: bool) -> None:
     references = {"model": model} | ({"model_draft": draft} if draft else {})
     entries = {"description": "Chosen by specdec pair."} | {
-        key: str(parsed.absolute()) if isinstance(parsed := parse_reference(reference), Path) else reference
+        key: str(parsed.absolute())
+        if isinstance(parsed := parse_reference(reference), Path) and parsed.exists()
+        else reference
         for key, reference in references.items()
     }
     with atomic_path(new_profile_path(str(path), replace)) as partial:
@@ -146,7 +151,9 @@ def _read_profile(path: Path) -> Profile:
         raise UsageError(f"{path}: measured must be true or false.")
     values = parse_values(entries, lambda key: f"{path}: {key}")
     for key in values.keys() & MODEL_KEYS:
-        if isinstance(model := parse_reference(values[key], base=path.resolve().parent), Path):
+        if isinstance(model := parse_reference(values[key], base=path.resolve().parent), Path) and (
+            model.exists() or not is_name_and_tag(values[key])
+        ):
             values[key] = str(model)
     if template := values.get("chat_template_file"):
         values["chat_template_file"] = str(path.resolve().parent / os.path.expanduser(template))  # noqa: PTH111

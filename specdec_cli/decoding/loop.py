@@ -82,6 +82,7 @@ class Decoder:
         accepted_rows = [batch.rows[tuple(round.tokens[:count])] for count in range(1, len(round.tokens))]
         self.target.commit([*range(batch.rows[()] + 1), *accepted_rows])
         self.target.stats.decode_seconds = self.target.clock() - self._started - self.target.stats.prefill_seconds
+        self.target.stats.plain_seconds += len(round.tokens) * self.target.costs.seconds(len(self._text))[0]
         return round
 
     def catch_up(self, pending: int) -> None:
@@ -121,5 +122,7 @@ class Decoder:
     def _count(self, verdict: Verdict) -> None:
         stats = self.target.stats
         stats.generated_tokens += 1
-        stats.accepted += verdict.guess is not None
+        if guess := verdict.guess:
+            stats.accepted += 1
+            stats.accepted_from = stats.accepted_from | {guess.source: stats.accepted_from.get(guess.source, 0) + 1}
         stats.relaxed += verdict.relaxed

@@ -21,6 +21,7 @@ class TimedModel:
     clock: Clock = time.perf_counter
     reporter: Reporter = field(default_factory=Reporter)
     seconds_per_commit: float = 0.0  # A recent average.
+    prefill_seconds: float = 0.0  # This model's own.
 
     def prefill(self, prompt: Sequence[int], label: str) -> Logits:
         started, unread = self.clock(), self.model.unread(prompt)
@@ -28,6 +29,7 @@ class TimedModel:
             logits = self.model.prefill(prompt, advance)
         seconds = self.clock() - started
         self.stats.prefill_seconds += seconds
+        self.prefill_seconds += seconds
         self.costs.observe_prompt(unread, len(prompt), seconds)
         return logits
 

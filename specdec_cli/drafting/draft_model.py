@@ -8,7 +8,7 @@ from specdec_cli.decoding.timed_model import TimedModel
 from specdec_cli.decoding.tree import History, Path
 from specdec_cli.drafting.drafter import GUESS_ROOM, Drafter, Drafting, LoadedDraft, OpenModel
 from specdec_cli.llama.gguf.header import Header
-from specdec_cli.llama.gguf.pairing import why_not_a_draft, why_not_a_model
+from specdec_cli.llama.gguf.pairing import why_not_a_model
 from specdec_cli.llama.weights import Weights
 from specdec_cli.reporting import Reporter
 
@@ -29,7 +29,7 @@ class LoadedDraftModel(LoadedDraft):
 
     @staticmethod
     def why_unfit(target: Header, draft: Header) -> str | None:
-        return why_not_a_model(draft) or why_not_a_draft(target, draft)
+        return why_not_a_model(draft)
 
     def get_ready(self, reporter: Reporter) -> None:
         self.loaded.calibration("draft", reporter)
@@ -77,6 +77,10 @@ class DraftModel(Drafter):
             self.timed.commit([*range(self._leading_rows), *(row for row in came_true if row is not None)])
         self._text, self._length = text, len(text)
         self.proposals, self._rows, self._leading_rows = {}, {}, 0
+
+    @property
+    def prefill_seconds(self) -> float:
+        return self.timed.prefill_seconds
 
     @property
     def has_read_prompt(self) -> bool:

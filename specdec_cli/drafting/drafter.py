@@ -30,7 +30,7 @@ class Drafting(NamedTuple):
     context: RunContext
     rule: MatchRule
     prompt: Sequence[int]
-    messages: Sequence[Message]
+    messages: Sequence[Message]  # Empty where only the prompt says it all: it is raw, or shows tools.
     vocabulary: Vocabulary  # The target's.
 
 
@@ -45,6 +45,10 @@ class Drafter(ABC):
     can_fall_behind = False
     proposals: dict[Path, Proposal]  # For the current text.
     passes = 0
+
+    @property
+    def prefill_seconds(self) -> float:
+        return 0.0
 
     @abstractmethod
     def follow(self, text: Sequence[int]) -> None:

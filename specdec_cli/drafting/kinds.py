@@ -3,9 +3,10 @@
 from specdec_cli.drafting.draft_model import LoadedDraftModel
 from specdec_cli.drafting.drafter import LoadedDraft
 from specdec_cli.drafting.mtp_head import LoadedMtpHead
+from specdec_cli.drafting.text_draft import LoadedTextDraft
 from specdec_cli.llama.gguf.header import Header
 
-KINDS: tuple[type[LoadedDraft], ...] = (LoadedMtpHead, LoadedDraftModel)
+KINDS: tuple[type[LoadedDraft], ...] = (LoadedMtpHead, LoadedTextDraft, LoadedDraftModel)
 
 
 def kind_of(target: Header, draft: Header) -> type[LoadedDraft]:

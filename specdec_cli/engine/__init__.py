@@ -1,5 +1,6 @@
 """Loads models and runs requests on them. Other packages import only these names."""
 
+from specdec_cli.engine.default_draft import save_verdict, with_default_draft
 from specdec_cli.engine.engine import Engine, Job
 from specdec_cli.engine.loader import Reuse, place, read_target_header
 from specdec_cli.engine.prompting import SAMPLER_SETTINGS
@@ -19,4 +20,6 @@ __all__ = [
     "Reuse",
     "place",
     "read_target_header",
+    "save_verdict",
+    "with_default_draft",
 ]

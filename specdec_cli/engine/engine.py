@@ -129,7 +129,7 @@ class Engine:
         loaded_drafts = self.drafts_for(drafting)
         follower = loaded_drafts[0].follower if loaded_drafts else None
         target = self.target.start_run(_target_role(drafting), context, follower)
-        shared = Drafting(context, rule, prompt.tokens, request.messages, self.target.weights.vocabulary)
+        shared = Drafting(context, rule, prompt.tokens, prompt.messages, self.target.weights.vocabulary)
         drafters = [draft.start(shared, name) for draft, name in zip(loaded_drafts, ("draft", "stage"), strict=False)]
         self._explain_limits(job, target, drafters)
 
@@ -178,6 +178,7 @@ class Engine:
         return stats
 
     def _update(self, stats: Stats, drafters: Sequence[Drafter]) -> None:
+        stats.draft_prefill_seconds = sum(drafter.prefill_seconds for drafter in drafters)
         stats.cached_tokens = self.target.model.reused
         stats.draft_passes, stats.stage_passes, *_ = [*(drafter.passes for drafter in drafters), 0, 0]
         while self._notices:
@@ -199,6 +200,7 @@ class Engine:
 
     def _last_piece(self, job: Job, piece: Piece, result: Result, answer: Answer, prediction: Sequence[int]) -> Piece:
         stats, guide = piece.stats, job.rule.sampler.guide
+        piece = replace(piece, stop_string=answer.met_stop_string)
         stats.accepted_prediction_tokens = count_matches(prediction, result.token_ids)
         stats.rejected_prediction_tokens = len(prediction) - stats.accepted_prediction_tokens
         fits = piece.finish_reason == "length" and bool(

@@ -127,7 +127,7 @@ class Loader:
             if reason := why_unfit_to_draft(self._header, header):
                 raise SpecdecError(
                     f"{header.path} cannot draft for {self._header.path.name}: {reason}. "
-                    "Use a smaller model of the same family; `specdec pair` finds one."
+                    "Use a small language model; `specdec pair` finds one."
                 )
             self._headers[reference] = header
         return self._headers[reference]

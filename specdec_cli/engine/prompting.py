@@ -20,6 +20,7 @@ from specdec_cli.llama.vocabulary import Vocabulary
 from specdec_cli.llama.weights import Weights
 from specdec_cli.system.inputs import read_text_file
 from specdec_cli.text.chat_template import ChatTemplate
+from specdec_cli.text.messages import Message
 from specdec_cli.text.thinking import Thinking, after_thinking
 from specdec_cli.text.tools.formats import ToolFormat
 from specdec_cli.text.tools.grammar import tool_grammar
@@ -43,6 +44,7 @@ class Prompt(NamedTuple):
     start: Constraint | None  # Of the grammar.
     tool_format: ToolFormat | None
     notices: tuple[str, ...]
+    messages: Sequence[Message]  # For a draft with a template of its own.
 
 
 class Prompter:
@@ -82,19 +84,28 @@ class Prompter:
         if request.tools and tool_format:
             grammar = Lark(*tool_grammar(request.tools, tool_format, vocabulary), "the tools")
         set_up = self._grammars.set_up(grammar) if grammar else None
+        system = [] if options.system is None else [{"role": "system", "content": options.system}]
         if template:
-            system = [] if options.system is None else [{"role": "system", "content": options.system}]
             tokens = template.tokenize([*system, *request.messages], request.tools.definitions if request.tools else ())
             thinking = template.thinking(tokens)
         else:
             tokens, thinking = vocabulary.with_bos(vocabulary.tokenize(text, parse_control=True)), None
+        if request.answer_start:
+            if thinking and thinking.phase == "inside":
+                closing = thinking.markers.closing
+                by_symbol = {symbol: vocabulary.spelling(token) for token, symbol in thinking.markers.symbols.items()}
+                tokens += vocabulary.tokenize(
+                    "".join(by_symbol.get(symbol, symbol) for symbol in closing) + "\n\n", True, continues=True
+                )
+            tokens, thinking = tokens + vocabulary.tokenize(request.answer_start, continues=True), None
         self._check_length(len(tokens))
         notices = _about_lost_characters(vocabulary.lost_characters(text + (options.system or "")))
         if set_up and set_up.named_tokens:
             vocabulary = vocabulary.printing(set_up.named_tokens)
             thinking = thinking and thinking._replace(markers=replace(thinking.markers, vocabulary=vocabulary))
         start = after_thinking(Pending(set_up.start), thinking) if set_up else None
-        return Prompt(tokens, thinking, vocabulary, start, tool_format, (*request.notices, *notices))
+        messages = [*system, *request.messages] if template and not (request.tools or request.answer_start) else []
+        return Prompt(tokens, thinking, vocabulary, start, tool_format, (*request.notices, *notices), messages)
 
     def rule(self, request: Request, drafting: DraftOptions, prompt: Prompt) -> MatchRule:
         guide = Guide(prompt.start, len(prompt.tokens)) if prompt.start else None

@@ -26,6 +26,7 @@ class Request:
     options: RequestOptions
     messages: Sequence[Message]
     prediction: str = ""
+    answer_start: str = ""  # Put in the model's mouth. The output carries on from it, with no thinking.
     grammar: "Grammar | None" = None
     tools: Tools | None = None
     logit_bias: Mapping[int, float] = field(default_factory=dict)

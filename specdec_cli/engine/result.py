@@ -36,6 +36,7 @@ class Piece:
     finish_reason: FinishReason | None = None  # Only the last piece has one.
     error: str | None = None  # Why the answer is cut short, missing or invalid, with the remedy.
     is_invalid: bool = False  # It is complete, and breaks a rule that could not be enforced while decoding.
+    stop_string: bool = False  # One of the stop strings ended it.
 
     @property
     def text(self) -> str:
@@ -56,6 +57,7 @@ class Result:
     finish_reason: FinishReason | None = None
     error: str | None = None
     is_invalid: bool = False
+    stop_string: bool = False
     stats: Stats = field(default_factory=Stats)
 
     def add(self, piece: Piece) -> None:
@@ -67,7 +69,7 @@ class Result:
             is_begun = call.index < len(self.tool_calls)
             self.tool_calls.append(self.tool_calls.pop().extended(call.arguments) if is_begun else call)
         self.finish_reason, self.stats = piece.finish_reason, piece.stats
-        self.error, self.is_invalid = piece.error, piece.is_invalid
+        self.error, self.is_invalid, self.stop_string = piece.error, piece.is_invalid, piece.stop_string
 
     @property
     def message(self) -> dict[str, Any]:

@@ -67,18 +67,22 @@ def find_cached(reference: HubReference) -> Path | None:
     if quant in CONVERTED_QUANTS and is_readable(path := converted_path(reference.repo, quant)):
         return path
     listing = saved_listing(reference.repo)
-    for snapshot in _snapshots_newest_first(reference.repo):
+    for snapshot in snapshots_newest_first(reference.repo):
         files = _chosen_files(reference, snapshot, listing)
         if files and all(is_readable(snapshot / name) for name in files):
             return snapshot / files[0]
     return None
 
 
+def format_size(size: int) -> str:
+    return f"{size / 1e9:.2f} GB" if size >= 1e9 else f"{size / 1e6:.1f} MB"
+
+
 def is_readable(path: Path) -> bool:
     return os.access(path, os.R_OK)  # False, too, for a link whose blob is gone.
 
 
-def _snapshots_newest_first(repo: str) -> list[Path]:
+def snapshots_newest_first(repo: str) -> list[Path]:
     """Not only main's: fetching one quant after the repo changed must not cost the others a new download."""
     try:
         return sorted((hub_folder(repo) / "snapshots").iterdir(), key=os.path.getmtime, reverse=True)

@@ -13,7 +13,7 @@ from huggingface_hub.utils import httpx  # type: ignore[attr-defined]
 from huggingface_hub.utils.tqdm import tqdm
 
 from specdec_cli.errors import SpecdecError
-from specdec_cli.models.cached import Listing, hub_cache, hub_folder
+from specdec_cli.models.cached import Listing, format_size, hub_cache, hub_folder
 from specdec_cli.reporting import Advance, Reporter
 from specdec_cli.system.storage import atomic_path
 
@@ -41,7 +41,7 @@ def download(listing: Listing, filenames: Sequence[str], reporter: Reporter) -> 
         _remove_abandoned_downloads(repo)
         _require_space(repo, size)
         what = missing[0] if len(missing) == 1 else f"{len(missing)} files"
-        reporter.notice(f"Downloading {what} from {repo} ({_format_size(size)})")
+        reporter.notice(f"Downloading {what} from {repo} ({format_size(size)})")
         with reporter.task(f"Downloading {repo.split('/')[1]}", size) as advance:
             for name in missing:
                 hf_hub_download(repo, name, revision=listing.commit, tqdm_class=_forwarding_bar(advance))
@@ -50,16 +50,12 @@ def download(listing: Listing, filenames: Sequence[str], reporter: Reporter) -> 
             ref.write_text(listing.commit)
 
 
-def _format_size(size: int) -> str:
-    return f"{size / 1e9:.2f} GB" if size >= 1e9 else f"{size / 1e6:.1f} MB"
-
-
 def _require_space(repo: str, size: int) -> None:
     hub_cache().mkdir(parents=True, exist_ok=True)
     free = shutil.disk_usage(hub_cache()).free
     if free < size:
         raise SpecdecError(
-            f"{repo} needs {_format_size(size)}, but {hub_cache()} has {_format_size(free)} free. "
+            f"{repo} needs {format_size(size)}, but {hub_cache()} has {format_size(free)} free. "
             f"Free some space, {_MOVE_CACHE}."
         )
 

@@ -14,8 +14,9 @@ _QUANT = re.compile(
     r"(?<![a-z\d])(?:UD-)?(?:[IT]?Q\d(?:_[a-z\d]{1,3})+|BF16|FP?16|FP?32|(?:MX|NV)FP4(?:_MOE)?)(?![a-z\d])",
     re.IGNORECASE,
 )
-# Projectors, draft heads and importance matrices are GGUFs too, but cannot run alone.
-_COMPANION = re.compile(r"mmproj|(?<![a-z\d])(?:mtp|eagle3|dflash)(?![a-z\d])", re.IGNORECASE)
+# Projectors, draft heads and importance matrices cannot run alone. As in llama.cpp the letter case counts, since
+# "-MTP-" in a name is usually a whole model that has a head.
+_SIDE_FILE = re.compile(r"mmproj|mtp-|eagle3-|dflash-|dspark-")
 _LISTED_AT_MOST = 30
 
 
@@ -26,19 +27,23 @@ class RepoModel:
     files: tuple[str, ...]  # Every shard, first to last, whether or not it was among the names given.
 
 
+def quant_in(name: str) -> str | None:
+    return next((str(quant).upper() for quant in reversed(_QUANT.findall(name))), None)
+
+
 def models_among(filenames: Iterable[str]) -> list[RepoModel]:
     models = {}
     for filename in sorted(filenames):
         match = _GGUF.fullmatch(filename)
-        if match is None or _COMPANION.search(filename):
+        if match is None or _SIDE_FILE.search(filename.rpartition("/")[2]):
             continue
         name, count, suffix = match.groups()
-        quants = _QUANT.findall(name)
-        if not quants and "imatrix" in name.lower():
+        quant = quant_in(name)
+        if not quant and "imatrix" in name.lower():
             continue
         shards = tuple(f"{name}-{number:05}-of-{count}{suffix}" for number in range(1, int(count or 0) + 1))
         # A model published both whole and split counts once. The whole file sorts last, and so it stays.
-        models[name] = RepoModel(name, quants[-1].upper() if quants else None, shards or (filename,))
+        models[name] = RepoModel(name, quant, shards or (filename,))
     return list(models.values())
 
 
@@ -61,7 +66,7 @@ def choose_model(models: Sequence[RepoModel], reference: HubReference) -> RepoMo
     if len(matches) == 1:
         return matches[0]
     problem = "more than one" if matches else "no"
-    labels = [_shortest_selector(model, models) for model in matches or models]
+    labels = [shortest_selector(model, models) for model in matches or models]
     choices = ", ".join(labels[:_LISTED_AT_MOST] + ["..."] * (len(labels) > _LISTED_AT_MOST))
     raise UsageError(
         f"{reference.repo} has {problem} {reference.selector or DEFAULT_QUANT} model. "
@@ -69,5 +74,5 @@ def choose_model(models: Sequence[RepoModel], reference: HubReference) -> RepoMo
     )
 
 
-def _shortest_selector(model: RepoModel, models: Sequence[RepoModel]) -> str:
+def shortest_selector(model: RepoModel, models: Sequence[RepoModel]) -> str:
     return model.quant if model.quant and matching_models(models, model.quant) == [model] else model.name

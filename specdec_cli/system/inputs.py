@@ -32,6 +32,16 @@ def read_text_file(path: Path, what: str) -> str:
     return _text(_as_utf8(_file_chunks(path, name), name), name)
 
 
+def read_bytes(path: Path | None, what: str) -> bytes:
+    """None is stdin."""
+    name = "stdin" if path is None else f"{what} {path}"
+    return _limited(_stdin_chunks() if path is None else _file_chunks(path, name), name)
+
+
+def decode_text(data: bytes, name: str) -> str:
+    return _text(_as_utf8([data], name), name)
+
+
 def read_stdin(reporter: Reporter) -> str:
     """Everything piped in. A terminal or a closed stdin gives the empty string."""
     if sys.stdin is None or sys.stdin.closed or sys.stdin.isatty():
@@ -141,12 +151,16 @@ def _lines(chunks: Iterable[bytes]) -> Iterator[tuple[bytes, int]]:
 
 
 def _text(chunks: Iterable[bytes], name: str) -> str:
+    return _decode(_limited(chunks, name).replace(b"\r\n", b"\n").replace(b"\r", b"\n"), name, 1)
+
+
+def _limited(chunks: Iterable[bytes], name: str) -> bytes:
     data = bytearray()
     for chunk in chunks:
         data += chunk
         if len(data) > MAX_INPUT_BYTES:
             raise UsageError(f"{name} is over {_LIMIT}. Give only the part that matters, for example with head -c.")
-    return _decode(bytes(data).replace(b"\r\n", b"\n").replace(b"\r", b"\n"), name, 1)
+    return bytes(data)
 
 
 def _decode(data: bytes, name: str, first_line: int) -> str:

@@ -64,6 +64,10 @@ class Answer:
         return thoughts + spans
 
     @property
+    def met_stop_string(self) -> bool:
+        return self._stop.has_matched
+
+    @property
     def only_thought(self) -> bool:
         """Whether the output ended with thinking and no answer. A stop string may leave an empty answer on purpose."""
         return bool(self.finish_reason) and self._has_thought and not (self._has_text or self._stop.has_matched)

@@ -1,4 +1,4 @@
-"""What a person reads of a bench report: the speed-up first, and the command to use last."""
+"""What a person reads of a bench report: what was found and the command to use, and then the figures."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -19,7 +19,10 @@ _ENDINGS = {
 
 def bench_blocks(report: Report) -> Iterator[Block]:
     arms, lead = report["arms"], _lead(report)
-    yield Line(f"{lead['name']}: {_ratio(lead)} plain decoding, {lead['verdict']}.", strong=True)
+    yield Line(_headline(lead), strong=True)
+    yield Command(report["advice"]["command"])
+    yield Line("")
+    yield Line(f"{lead['name']}: {_ratio(lead)} plain decoding, {lead['verdict']}.")
     for rival, against in lead["against"].items():
         yield Line(f"Against {rival}: {_ratio(against)}, {against['verdict']}.")
     yield from _setup(report)
@@ -35,8 +38,16 @@ def bench_blocks(report: Report) -> Iterator[Block]:
         yield Chart(f"Acceptance by depth, for {lead['name']}", [_depth_bar(**depth) for depth in depths])
     yield Line("")
     yield from map(Line, report["notices"])
-    yield Line(" ".join([*report["advice"]["reasons"], "Use:"]))
-    yield Command(report["advice"]["command"])
+    yield Line(" ".join(report["advice"]["reasons"]))
+
+
+def _headline(lead: Report) -> str:
+    findings = {
+        "faster": f"Speculation made answers {_times(lead['speedup'])} as fast as plain decoding on this machine.",
+        "slower": f"Speculation ran at only {_times(lead['speedup'])} the speed of plain decoding on this machine.",
+        "no difference": "Speculation made no difference to the speed on this machine.",
+    }
+    return findings.get(lead["verdict"], "These timings do not show whether speculation is faster here.") + " Use:"
 
 
 def cost_chart(report: Report) -> Chart:

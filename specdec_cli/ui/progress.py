@@ -38,7 +38,7 @@ class _Task:
 
 class TerminalReporter(Reporter):
     def __init__(self, quiet: bool) -> None:
-        self.quiet = quiet
+        self.quiet, self.is_heard = quiet, not quiet
         self._lock = threading.RLock()
         self._tasks: list[_Task] = []
         self._bars: Bars | None = None

@@ -9,10 +9,19 @@ from typing import TYPE_CHECKING, TextIO
 
 from specdec_cli.decoding.stats import Stats
 from specdec_cli.errors import InvalidAnswer
-from specdec_cli.ui.console import end_line_before_next_note, is_terminal, printable, send, takes_colour, takes_escapes
+from specdec_cli.ui.console import (
+    end_line_before_next_note,
+    is_terminal,
+    printable,
+    send,
+    takes_colour,
+    takes_escapes,
+    terminal_width,
+)
 from specdec_cli.ui.progress import REDRAW_SECONDS, TerminalReporter
 from specdec_cli.ui.screen import DIM, LiveScreen, Piece, Screen
 from specdec_cli.ui.summary import figure, print_summary
+from specdec_cli.ui.wrapping import WordWrapper
 
 if TYPE_CHECKING:
     from specdec_cli import Piece as AnswerPiece
@@ -39,7 +48,8 @@ def show_answer(stream: "Stream", reporter: TerminalReporter, show_text: bool = 
 class _Channel:
     """Makes one stream's text safe to show, wherever the tokens happen to split it."""
 
-    def __init__(self, stream: TextIO) -> None:
+    def __init__(self, stream: TextIO, wraps_words: bool) -> None:
+        self._wrapper = WordWrapper() if wraps_words and is_terminal(stream) else None
         self._stream = stream
         self._takes_colour = takes_colour(stream)
         self._carriage_return = ""  # Held back, as it may be half of a CRLF.
@@ -51,23 +61,28 @@ class _Channel:
         if not (text := printable(text.removesuffix("\r"))):
             return []
         self._mid_line = not text.endswith("\n")
-        return [Piece(self._stream, text, style if self._takes_colour else "")]
+        style = style if self._takes_colour else ""
+        parts = self._wrapper.add(text, style, terminal_width(self._stream)) if self._wrapper else [(text, style)]
+        return [Piece(self._stream, *part) for part in parts]
 
     def end_line(self) -> list[Piece]:
         if not (self._mid_line or self._carriage_return):
             return []
         text = printable(self._carriage_return) + "\n"
         self._carriage_return, self._mid_line = "", False
-        return [Piece(self._stream, text)]
+        parts = self._wrapper.add(text, "", terminal_width(self._stream)) if self._wrapper else [(text, "")]
+        return [Piece(self._stream, *part) for part in parts]
 
 
 class AnswerStream:
-    def __init__(self, reporter: TerminalReporter, *, show_text: bool = True, colour: bool = False) -> None:
+    def __init__(
+        self, reporter: TerminalReporter, *, show_text: bool = True, colour: bool = False, wraps_words: bool = False
+    ) -> None:
         self._reporter = reporter
         self._show_text = show_text
         self._styles = _SOURCE_STYLES if colour else {}
-        self._answer = _Channel(sys.stdout) if is_terminal(sys.stdout) else None
-        self._thinking = _Channel(sys.stderr)
+        self._answer = _Channel(sys.stdout, wraps_words) if is_terminal(sys.stdout) else None
+        self._thinking = _Channel(sys.stderr, wraps_words)
         self._screen: Screen | None = None
         self._cleanup = ExitStack()
         self._next_status = 0.0
@@ -146,7 +161,7 @@ def _has_reader(stream: TextIO | None) -> bool:
 def _status_forms(stats: Stats) -> tuple[str, ...]:
     rate, per_pass, speed = figure(stats.acceptance_rate, ".0%"), stats.tokens_per_pass, stats.tokens_per_second
     return (
-        f"drafts accepted {rate} | {figure(per_pass, '.2f')} tokens per target pass | {figure(speed, '.1f')} tokens/s",
+        f"guesses accepted {rate} | {figure(per_pass, '.2f')} tokens per target pass | {figure(speed, '.1f')} tokens/s",
         f"accepted {rate} | {figure(per_pass, '.2f')} tok/pass | {figure(speed, '.1f')} tok/s",
         f"acc {rate} {figure(per_pass, '.1f')}/pass {figure(speed, '.1f')} tok/s",
     )

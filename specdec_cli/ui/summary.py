@@ -13,18 +13,28 @@ if TYPE_CHECKING:
 _NOTABLE_ROLLBACK_SHARE = 0.01
 _LEAST_SHOWN_SECONDS = 0.005
 _INDENT = "  "
+_SOURCES = {"draft": "the draft model", "lookup": "earlier text", "grammar": "the grammar"}
 
 
 def print_summary(stats: Stats, finish_reason: "FinishReason | None") -> None:
     """None as `finish_reason` means interrupted. A full context is an error, which the caller reports."""
-    lines = [_speed(stats, finish_reason), _drafting(stats), _setup(stats), *([notice] for notice in stats.notices)]
+    _print([[*_gain(stats), *_speed(stats, finish_reason)], _drafting(stats), _setup(stats)], stats.notices)
+
+
+def print_turn_summary(stats: Stats, finish_reason: "FinishReason | None") -> None:
+    exactness = [] if stats.bit_exact else ["not bit-exact"]
+    seed = [] if stats.seed is None else [f"seed {stats.seed}"]
+    _print([[*_gain(stats)[:1], *_speed(stats, finish_reason), *seed, *exactness]], stats.notices)
+
+
+def _print(lines: list[list[str]], notices: tuple[str, ...]) -> None:
     width = terminal_width(sys.stderr) if is_terminal(sys.stderr) else None
-    for phrases in lines:
+    for phrases in [*lines, *([notice] for notice in notices)]:
         print_note("\n".join(_fold(phrases, width)) if width else ", ".join(phrases))
 
 
 def brief_figures(stats: Stats) -> str:
-    return ", ".join([*_speed(stats, "stop"), _drafting(stats)[0]])
+    return ", ".join([*_gain(stats)[:1], *_speed(stats, "stop")])
 
 
 def figure(value: float | None, spec: str) -> str:
@@ -33,6 +43,16 @@ def figure(value: float | None, spec: str) -> str:
 
 def counted(number: int, noun: str, plural: str = "s") -> str:
     return f"{number} {noun}{'' if number == 1 else plural}"
+
+
+def _gain(stats: Stats) -> list[str]:
+    if not (stats.drafted and stats.estimated_speedup):
+        return []
+    saved = stats.plain_seconds * (1 - 1 / stats.estimated_speedup)
+    return [
+        f"about {stats.estimated_speedup:.1f}x as fast as plain decoding",
+        f"{abs(saved):.1f} s {'saved' if saved >= 0 else 'lost'}",
+    ]
 
 
 def _speed(stats: Stats, finish_reason: "FinishReason | None") -> list[str]:
@@ -48,8 +68,11 @@ def _speed(stats: Stats, finish_reason: "FinishReason | None") -> list[str]:
 
 
 def _drafting(stats: Stats) -> list[str]:
-    accepted = f"{stats.accepted} of {stats.drafted} drafted ({figure(stats.acceptance_rate, '.0%')})"
-    phrases = [f"accepted {accepted if stats.drafted else 'n/a (none drafted)'}"]
+    accepted = (
+        f"accepted {stats.accepted} of {counted(stats.drafted, 'guess', 'es')} ({figure(stats.acceptance_rate, '.0%')})"
+    )
+    phrases = [accepted if stats.drafted else "no guesses were made"]
+    phrases += [f"{count} from {_SOURCES[source]}" for source, count in sorted(stats.accepted_from.items())]
     if stats.relaxed:
         phrases.append(f"{stats.relaxed} by the relaxed rule")
     phrases.append(f"{figure(stats.tokens_per_pass, '.2f')} tokens per target pass")
@@ -58,8 +81,7 @@ def _drafting(stats: Stats) -> list[str]:
     if stats.stage_passes:
         phrases.append(counted(stats.stage_passes, "stage pass", "es"))
     if stats.paused_tokens:
-        what = "draft model" if stats.accepted else "drafting"  # Lookup goes on without it.
-        phrases.append(f"{what} paused for {counted(stats.paused_tokens, 'token')} as it did not pay")
+        phrases.append(f"the draft model was skipped for {counted(stats.paused_tokens, 'token')} to save time")
     share = stats.rollback_seconds / stats.decode_seconds if stats.decode_seconds else 0
     if share > _NOTABLE_ROLLBACK_SHARE and stats.rollback_seconds > _LEAST_SHOWN_SECONDS:
         phrases.append(f"rollback {stats.rollback_seconds:.2f} s ({share:.0%} of decoding)")

@@ -55,7 +55,7 @@ def chosen_arms(settings: Settings, choices: Choices, has_head: bool = False) ->
     if not choices.strategies and any(drafts) and has_head:
         arms["head"] = Arm("auto, MTP head", alone)
     if not choices.strategies and (any(drafts) or has_head):
-        arms["no draft"] = Arm("auto, no draft", replace(alone, no_draft=has_head))
+        arms["no draft"] = Arm("auto, no draft", replace(alone, no_draft=has_head or settings.finds_draft))
     return [*arms.values()]
 
 

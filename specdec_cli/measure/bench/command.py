@@ -9,7 +9,7 @@ from specdec_cli.config.options import USE_NO_DRAFT, Settings, flag_name
 from specdec_cli.config.profiles import build_settings
 from specdec_cli.measure.bench.arms import PLAIN
 
-_OF_ONE_JOB = ("system", "max_tokens", "stop", "seed", "cache")
+_OF_ONE_JOB = ("system", "max_tokens", "stop", "seed", "cache", "finds_draft")
 _SHORT_FLAGS = {"model_draft": "-md"}
 
 
@@ -21,6 +21,8 @@ def generate_command(wanted: Settings, profile: str | None, names_model: bool) -
     if given is None or (given.model_draft and not wanted.model_draft and wanted.method not in USE_NO_DRAFT):
         words += ["-m", str(wanted.model)]
         given = build_settings({"model": wanted.model}, profile)
+        if not (names_model or profile):  # Alone, -m would find a draft by itself.
+            wanted = replace(wanted, no_draft=True)
     given = replace(given, strategy=given.strategy or "auto")
     idle = [*_OF_ONE_JOB, *(["draft_max"] if wanted.method == PLAIN else [])]
     idle += ["model_stage"] if wanted.method != "staged" else []

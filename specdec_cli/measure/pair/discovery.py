@@ -1,24 +1,20 @@
-"""Finds the GGUFs that the user names, or that other tools have left on this machine. It opens none of them."""
+"""Finds the GGUFs that the user names, or that other tools have left on this machine."""
 
-import json
+import hashlib
 import os
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
-import platformdirs
-
 from specdec_cli.errors import SpecdecError
-from specdec_cli.models.cached import hub_cache
 from specdec_cli.models.resolve import resolve_model
+from specdec_cli.models.stores import files_in, stored_models
 from specdec_cli.reporting import Reporter
-from specdec_cli.system.storage import cache_folder
 
 _SHARD_NUMBER = re.compile(r"-\d{5}(?=-of-\d{5}\.gguf$)", re.IGNORECASE)
-_OLLAMA_LAYERS = {"application/vnd.ollama.image.model": "Ollama", "application/vnd.ollama.image.draft": "Ollama draft"}
-_MAX_SMALL_FILE = 1 << 20
+_SAMPLES, _SAMPLE_BYTES = 16, 1 << 16
 
 
 class Found(NamedTuple):
@@ -41,58 +37,40 @@ def find_candidates(
             named.append(Found(path, path.name, named=name))
         except SpecdecError as error:
             missing[name] = str(error).rstrip(".")
-    others = [model for model in met if os.path.realpath(model.path) != os.path.realpath(target)]
+    own = _identity(target)
+    others = [model for model in met if _identity(model.path) != own]
     return _distinct([*named, *others]), missing
 
 
 def installed_models() -> list[Found]:
-    home = Path.home()
-    folders = [hub_cache(), cache_folder() / "models", platformdirs.user_cache_path("llama.cpp", appauthor=False)]
-    folders += [home / ".cache/llama.cpp", home / ".lmstudio/models", home / ".cache/lm-studio/models"]
-    folders += map(Path, filter(None, [os.environ.get("LLAMA_CACHE")]))
-    with suppress(OSError, ValueError):
-        folders.append(Path((home / ".lmstudio-home-pointer").read_text(encoding="utf-8-sig").strip()) / "models")
-    stores: list[str | Path] = [
-        *filter(None, [os.environ.get("OLLAMA_MODELS")]),
-        home / ".ollama/models",
-        "/usr/share/ollama/.ollama/models",
-    ]
-    found = [model for folder in folders for model in models_in(folder)]
-    return [*found, *(model for store in stores for model in _ollama_models(Path(store)))]
+    return [Found(model.files[0], model.name) for model in stored_models()]
 
 
 def models_in(folder: Path) -> list[Found]:
     """Of a model in shards, only the first that is there."""
     models: dict[str, Found] = {}
-    for path in _files(folder):
+    for path in files_in(folder):
         if path.suffix.lower() == ".gguf":
             models.setdefault(_SHARD_NUMBER.sub("", str(path)), Found(path, path.name))
     return list(models.values())
 
 
 def _distinct(models: Iterable[Found]) -> list[Found]:
-    """The stores link to each other, and to themselves."""
-    by_file: dict[str, Found] = {}
+    """The stores link to each other, and hold copies of the same files."""
+    by_content: dict[object, Found] = {}
     for model in models:
-        by_file.setdefault(os.path.realpath(model.path), model)
-    return list(by_file.values())
+        by_content.setdefault(_identity(model.path), model)
+    return list(by_content.values())
 
 
-def _files(folder: Path) -> Iterator[Path]:
-    """Through linked folders too, each once. One that cannot be read is passed over."""
-    seen = {os.path.realpath(folder)}
-    for parent, subfolders, names in os.walk(folder, followlinks=True):
-        real = {os.path.realpath(Path(parent, name)): name for name in sorted(subfolders)}
-        subfolders[:] = [name for path, name in real.items() if path not in seen]
-        seen.update(real)
-        yield from (Path(parent, name) for name in sorted(names))
-
-
-def _ollama_models(store: Path) -> Iterator[Found]:
-    for manifest in _files(store / "manifests"):
-        with suppress(OSError, ValueError, KeyError, TypeError, AttributeError, RecursionError):
-            if manifest.is_file() and manifest.stat().st_size < _MAX_SMALL_FILE:
-                for layer in json.loads(manifest.read_bytes())["layers"]:
-                    if kind := _OLLAMA_LAYERS.get(layer["mediaType"]):
-                        blob = store / "blobs" / Path(layer["digest"].replace(":", "-")).name
-                        yield Found(blob, f"{manifest.parent.name}:{manifest.name} ({kind})")
+def _identity(path: Path) -> object:
+    """The size and samples of the bytes. Two models of one size differ all through their weights."""
+    with suppress(OSError):
+        if path.is_file() and not _SHARD_NUMBER.search(path.name):  # A first shard may hold no weights.
+            with path.open("rb") as file:
+                size, digest = file.seek(0, os.SEEK_END), hashlib.sha256()
+                for index in range(_SAMPLES):
+                    file.seek(size * index // _SAMPLES)
+                    digest.update(file.read(_SAMPLE_BYTES))
+            return size, digest.digest()
+    return os.path.realpath(path)

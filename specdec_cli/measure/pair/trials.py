@@ -8,22 +8,29 @@ from time import monotonic
 from typing import NamedTuple
 
 from specdec_cli.config.options import Settings
+from specdec_cli.decoding.acceptance import MatchRule
+from specdec_cli.decoding.costs import CostTable
 from specdec_cli.decoding.sampler import Sampler
 from specdec_cli.decoding.stats import Stats
+from specdec_cli.drafting.drafter import Drafting
+from specdec_cli.drafting.kinds import kind_of
+from specdec_cli.drafting.text_draft import LoadedTextDraft
 from specdec_cli.engine import Engine, Request, Result, place
 from specdec_cli.errors import SpecdecError, UsageError
 from specdec_cli.llama.gguf.header import Header
 from specdec_cli.llama.loaded import LoadedModel, RunContext, load_weights
 from specdec_cli.llama.model import LlamaModel
 from specdec_cli.llama.placement.budget import plan_offload
-from specdec_cli.llama.weights import Placement
+from specdec_cli.llama.weights import Placement, Weights
 from specdec_cli.measure.bench.suite import Case
 from specdec_cli.measure.pair.screening import Candidate, Screened
 from specdec_cli.measure.pair.simulation import Machine, Recording, record_forecasts, simulate
 from specdec_cli.reporting import Reporter
+from specdec_cli.text.messages import Message
 
 ANSWER_TOKENS = 96
 WRITING_SECONDS = 60
+TEXT_STEPS = 1.3  # For each guess of a draft with another tokenizer, which runs a token ahead.
 MIN_GAIN = 0.03  # Over lookup alone.
 
 
@@ -34,6 +41,7 @@ class Sample(NamedTuple):
     sampler: Sampler
     machine: Machine
     placement: Placement
+    messages: Sequence[Sequence[Message]] = ()  # For each recording.
 
 
 def write_answers(settings: Settings, cases: Sequence[Case], reporter: Reporter) -> Sample:
@@ -41,7 +49,7 @@ def write_answers(settings: Settings, cases: Sequence[Case], reporter: Reporter)
     settings = replace(settings, strategy="auto", accept="match", model_draft=None, seed=seed, max_tokens=tokens)
     with Engine([settings], reporter) as engine:
         engine.get_ready(settings)
-        deadline = monotonic() + WRITING_SECONDS
+        deadline, messages = monotonic() + WRITING_SECONDS, []
         target, model = engine.target, engine.target.model
         settings = replace(settings, raw=settings.raw or not engine.has_template)
         with reporter.task("Writing sample answers", len(cases)) as advance:
@@ -53,6 +61,7 @@ def write_answers(settings: Settings, cases: Sequence[Case], reporter: Reporter)
                     raise UsageError(f"The prompt on line {case.line}: {error}") from None
                 for piece in engine.run(job, Reporter()):
                     result.add(piece)
+                messages.append(job.prompt.messages)
                 last = result.token_ids[-1]
                 end_token = last if target.weights.vocabulary.is_end(last) else None
                 recordings.append(Recording(job.prompt.tokens, result.token_ids, end_token))
@@ -60,7 +69,7 @@ def write_answers(settings: Settings, cases: Sequence[Case], reporter: Reporter)
                 if monotonic() > deadline:
                     break
         machine = Machine(engine.calibration(settings).costs, model.max_leaves, model.replays_on_rejection)
-        return Sample(recordings, engine.sampler(settings), machine, target.weights.placement)
+        return Sample(recordings, engine.sampler(settings), machine, target.weights.placement, messages)
 
 
 def predict(recordings: Sequence[Recording], target: Machine, draft: Machine | None) -> float:
@@ -85,6 +94,8 @@ def listen_to_draft(
         raise SpecdecError("the GPU has no room for it beside the target. Pass -ngld 0, here and to generate")
     placement = place(draft, settings, sample.placement.threads, layers, reporter.notice)
     with closing(load_weights(draft, placement, False, reporter.notice)) as weights:
+        if kind_of(target, draft) is LoadedTextDraft:
+            return _listen_through_text(target, weights, sample, reporter)
         longest = max(len(recording.prompt) + len(recording.answer) for recording in sample.recordings)
         model = LlamaModel(weights, longest, is_target=False)
         with closing(LoadedModel(model)) as loaded:
@@ -97,6 +108,34 @@ def listen_to_draft(
                     recordings.append(replace(recording, forecasts=forecasts))
                     advance(1)
             return recordings, Machine(timed.costs, model.max_leaves, model.replays_on_rejection)
+
+
+def _listen_through_text(
+    target: Header, weights: Weights, sample: Sample, reporter: Reporter
+) -> tuple[list[Recording], Machine]:
+    """A draft with another tokenizer is asked token by token, as it would be in a run."""
+    longest = max(len(recording.prompt) + len(recording.answer) for recording in sample.recordings)
+    draft = LoadedTextDraft(
+        weights, longest, lambda weights, limit: LoadedModel(LlamaModel(weights, limit, is_target=False))
+    )
+    with closing(draft), closing(Weights(target, Placement(1), dry_run=True)) as tokenizer:
+        draft.get_ready(reporter)
+        context, rule, recordings = RunContext(Stats(), Reporter()), MatchRule(sample.sampler), []
+        with reporter.task(f"Trying {weights.header.path.name}", len(sample.recordings)) as advance:
+            for recording, messages in zip(sample.recordings, sample.messages, strict=True):
+                drafter = draft.start(
+                    Drafting(context, rule, recording.prompt, messages, tokenizer.vocabulary), "draft"
+                )
+                text, forecasts = list(recording.prompt), []
+                for token in recording.answer:
+                    drafter.forecast([()])
+                    forecasts.append(drafter.proposals[()].ranked)
+                    text.append(token)
+                    drafter.follow(text)
+                recordings.append(replace(recording, forecasts=forecasts))
+                advance(1)
+        costs = {width: TEXT_STEPS * seconds for width, seconds in drafter.costs.base.items()}
+        return recordings, Machine(CostTable(costs, drafter.costs.growth), max_leaves=1)
 
 
 def judge(
