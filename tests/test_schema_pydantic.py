@@ -24,7 +24,7 @@ class Circle(BaseModel):
 
 class Square(BaseModel):
     kind: Literal["square"] = "square"
-    inside: "Square | None" = None
+    inside: Square | None = None
 
 
 FIELDS = [

@@ -4,9 +4,7 @@ import os
 import threading
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
-from typing import Any, TypedDict
-
-from typing_extensions import Unpack
+from typing import Any, TypedDict, Unpack
 
 from specdec_cli.api.stream import Stream
 from specdec_cli.api.turns import Turn, on_worker
@@ -54,7 +52,7 @@ class Options(TypedDict, total=False):
 
 def load(
     model: Reference | None = None, *, draft: Reference | None = None, profile: Reference | None = None, **options: Any
-) -> "Model":
+) -> Model:
     """Load a target and its draft, downloading them if need be. Each option is a key of a profile."""
     with rewording(in_arguments):
         if unknown := options.keys() - PARSERS.keys():
@@ -129,7 +127,7 @@ class Model:
         if not was_closed:
             on_worker(self._engine.close)
 
-    def __enter__(self) -> "Model":
+    def __enter__(self) -> Model:
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -176,7 +174,7 @@ class Model:
         )
 
 
-def _read_grammar(schema: Any, grammar: str | Gbnf | None) -> "Grammar | None":
+def _read_grammar(schema: Any, grammar: str | Gbnf | None) -> Grammar | None:
     if schema is None:
         return (
             grammar

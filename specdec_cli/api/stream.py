@@ -60,7 +60,7 @@ class Stream(Iterator[Piece]):
 
     __del__ = close
 
-    def __enter__(self) -> "Stream":
+    def __enter__(self) -> Stream:
         return self
 
     def __exit__(self, *_: object) -> None:

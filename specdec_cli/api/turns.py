@@ -3,19 +3,17 @@
 import threading
 from collections.abc import Callable
 from concurrent.futures import wait
-from typing import TypeVar
 
 from specdec_cli.errors import UsageError
 from specdec_cli.system.worker import Worker
 
-T = TypeVar("T")
 CANCEL_CHECK_SECONDS = 0.1
 
 # Every pass of every model runs here. So no signal handler can land inside one, and ggml keeps one team of threads.
 _WORKER = Worker("specdec")
 
 
-def on_worker(work: Callable[[], T], cancel: Callable[[], None] = lambda: None) -> T:
+def on_worker[T](work: Callable[[], T], cancel: Callable[[], None] = lambda: None) -> T:
     """If the wait is interrupted, as by Ctrl-C, the work is asked to stop and is waited for."""
     future = _WORKER.submit(work)
     try:

@@ -100,7 +100,7 @@ def _prepare_streams() -> None:
             stream.reconfigure(encoding="utf-8", errors="backslashreplace", newline="")
 
 
-def _repeat_lost_interrupt(unraisable: "sys.UnraisableHookArgs") -> None:
+def _repeat_lost_interrupt(unraisable: sys.UnraisableHookArgs) -> None:
     """Ctrl-C cannot leave llama.cpp's log callback, where it lands while a model loads."""
     if unraisable.exc_type is not KeyboardInterrupt:
         sys.__unraisablehook__(unraisable)

@@ -23,7 +23,7 @@ _OPENAI_KEYS = ("response_format", "n", "logit_bias")  # Those that count beside
 _OLLAMA_KEYS = {"options": "Put its settings in the line itself.", "format": 'Use "response_format".'}
 
 
-def answer_line(model: "Model", number: int, line: Json | UsageError, grammar: "Options") -> Json:
+def answer_line(model: Model, number: int, line: Json | UsageError, grammar: Options) -> Json:
     if isinstance(line, UsageError):
         return {"line": number, "error": str(line)}
     record = {"line": number} | {key: line[key] for key in ("id", "custom_id") if key in line}
@@ -39,7 +39,7 @@ def answer_line(model: "Model", number: int, line: Json | UsageError, grammar: "
     return record | result.as_json() | ({"error": result.error} if result.error else {})
 
 
-def _answer(model: "Model", call: Call, grammar: "Options") -> "Result":
+def _answer(model: Model, call: Call, grammar: Options) -> Result:
     if grammar and call.options.keys() & {"schema", "grammar"}:
         raise UsageError("A flag already gives every line its schema or grammar. Drop the flag, or the line's own.")
     arguments: Any = {**grammar, **call.options}
@@ -49,7 +49,7 @@ def _answer(model: "Model", call: Call, grammar: "Options") -> "Result":
     return stream.result
 
 
-def _in_openai_form(model: "Model", line: Json, grammar: "Options") -> Json:
+def _in_openai_form(model: Model, line: Json, grammar: Options) -> Json:
     try:
         if (endpoint := line.get("url") or CHAT) not in (CHAT, COMPLETIONS):
             raise UsageError(f'"url" must be {CHAT} or {COMPLETIONS}.')

@@ -78,7 +78,7 @@ def _turns_to_answer(conversation: Conversation, line: str) -> list[Message] | N
 
 
 def _answer(
-    model: "Model", conversation: Conversation, turns: list[Message], reporter: "TerminalReporter", colour: bool
+    model: Model, conversation: Conversation, turns: list[Message], reporter: TerminalReporter, colour: bool
 ) -> list[Message]:
     """Returns the turns with the answer. If it raises, the conversation stays as it was."""
     from specdec_cli.ui.stream import AnswerStream

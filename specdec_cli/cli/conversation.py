@@ -81,7 +81,7 @@ class Conversation:
         try:
             saved = json.loads(read_text_file(path, "chat"))
             version, given = saved.get("format", FORMAT), saved["messages"]
-        except (ValueError, RecursionError, AttributeError, KeyError):
+        except ValueError, RecursionError, AttributeError, KeyError:
             raise UsageError(f'{path} is not a saved chat. That is a JSON object with "messages".') from None
         if version != FORMAT:
             raise UsageError(f"{path} has format {version!r:.20}, and this specdec reads {FORMAT}. Upgrade it.")

@@ -84,7 +84,7 @@ def edit(
         _print(changes if diff else new)
 
 
-def _write(model: "Model", prompt: EditPrompt, text: str, max_tokens: int | None, reporter: Reporter) -> "Result":
+def _write(model: Model, prompt: EditPrompt, text: str, max_tokens: int | None, reporter: Reporter) -> Result:
     stream = model.stream(
         prompt.message,
         answer_start=prompt.opening,

@@ -27,7 +27,7 @@ def read_settings(flags: dict[str, Any], has_grammar: bool = False) -> Settings:
     return build_settings(({"stop": ()} if has_grammar else {}) | values, flags.get("profile"))
 
 
-def read_grammar(schema: Path | None, grammar_file: Path | None, reporter: Reporter) -> "Options":
+def read_grammar(schema: Path | None, grammar_file: Path | None, reporter: Reporter) -> Options:
     """As options for a request."""
     if schema and grammar_file:
         raise UsageError("Pass --schema or --grammar-file, not both.")
@@ -45,7 +45,7 @@ def read_grammar(schema: Path | None, grammar_file: Path | None, reporter: Repor
     return {}
 
 
-def load_model(settings: Settings, reporter: Reporter, reuse: "Reuse" = "nothing") -> "Model":
+def load_model(settings: Settings, reporter: Reporter, reuse: Reuse = "nothing") -> Model:
     """Its messages name flags."""
     from specdec_cli import Model
 

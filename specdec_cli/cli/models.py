@@ -71,7 +71,7 @@ def rm(names: Names, yes: Annotated[bool, typer.Option("-y", "--yes", help="Do n
         print_note(f"Deleted {model.name}.")
 
 
-def _record(model: "Stored") -> dict[str, object]:
+def _record(model: Stored) -> dict[str, object]:
     return {
         "name": model.name,
         "quant": model.quant,

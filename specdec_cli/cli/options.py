@@ -25,8 +25,8 @@ MODELS = (
     Flag(
         "model",
         "MODEL",
-        "The model that answers: a GGUF path, a Hugging Face repo[:quant] or URL, or a name from `specdec models list`. "
-"Default: SmolLM2-1.7B with a small draft, a 3.7 GB download.",
+        "The model that answers: a GGUF path, a Hugging Face repo[:quant] or URL, or a name from "
+        "`specdec models list`. Default: SmolLM2-1.7B with a small draft, a 3.7 GB download.",
         ("-m", "-hf"),
     ),
     Flag(

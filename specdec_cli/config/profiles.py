@@ -195,7 +195,7 @@ def _read_mapping(path: Path) -> yaml.MappingNode:
         raise UsageError(f"{path}, line {line}: not valid YAML ({error.problem}). {remedy}.") from None
     except yaml.YAMLError:
         raise UsageError(f"{path} is not plain text. Save it as UTF-8.") from None
-    except (ValueError, OverflowError):
+    except ValueError, OverflowError:
         raise UsageError(f"{path} holds an escape that is no Unicode character. Correct or remove it.") from None
     except RecursionError:
         root = None

@@ -39,7 +39,7 @@ def stop_strings(value: Any) -> tuple[str, ...]:
 def template_options(value: Any) -> dict[str, Any]:
     try:
         options = json.loads(json.dumps(value) if isinstance(value, Mapping) else text(value))
-    except (TypeError, ValueError, RecursionError):
+    except TypeError, ValueError, RecursionError:
         options = None
     if not isinstance(options, dict):
         raise ValueError("""a JSON object in quotes, such as '{"enable_thinking": false}'""")

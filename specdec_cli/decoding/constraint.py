@@ -16,7 +16,7 @@ class Constraint(Protocol):
     def allows(self, tokens: NDArray[np.intp]) -> NDArray[np.bool_]:
         """An end token is allowed only where the document is complete."""
 
-    def after(self, token: int) -> "Constraint | None":
+    def after(self, token: int) -> Constraint | None:
         """None if the token is forbidden."""
 
     def forced(self) -> Sequence[int]:
@@ -29,7 +29,7 @@ class Constraint(Protocol):
 class Pending:
     """The first state of a grammar that another thread is still setting up. The first question waits for it."""
 
-    def __init__(self, start: "Future[Constraint]") -> None:
+    def __init__(self, start: Future[Constraint]) -> None:
         self._start = start
 
     def allows(self, tokens: NDArray[np.intp]) -> NDArray[np.bool_]:

@@ -70,12 +70,12 @@ class CostTable:
     def age(self) -> None:
         self._evidence *= EVIDENCE_KEPT
 
-    def as_stored(self) -> "CostTable":
+    def as_stored(self) -> CostTable:
         """A copy with the uncertainty that a new process starts with."""
         evidence = dict(zip(self.widths, self._evidence.tolist(), strict=True))
         return CostTable(self.base, self.growth, evidence, self.prompt_share)
 
-    def with_every_width(self) -> "CostTable":
+    def with_every_width(self) -> CostTable:
         """For a draft, whose rounding does not matter, and which then needs no padding."""
         widths = range(1, self.widths[-1] + 1)
         base = dict(zip(widths, np.interp(widths, self.widths, self.seconds(0)).tolist(), strict=True))

@@ -114,7 +114,7 @@ class Sampler:
         floor = top + math.log(self.min_p) if self.min_p > 0 else float(np.finfo(np.float32).min)
         if 0 < self.top_k < len(logits):
             logits = _largest(logits, self.top_k)
-            floor = max(floor, logits[0])
+            floor = max(floor, float(logits[0]))
         return max(floor, _nucleus_cutoff(logits, top, self.top_p)) if self.top_p < 1 else floor
 
 

@@ -43,18 +43,18 @@ class Node:
     source: Source = "target"
     path_probability: float = 1.0  # The chance that this guess and all before it are accepted.
     drawn_from: Distribution | None = None  # None for a guess picked by rank or by lookup.
-    children: list["Node"] = field(default_factory=list)  # Likeliest first.
+    children: list[Node] = field(default_factory=list)  # Likeliest first.
 
     @property
     def token(self) -> int:
         return self.path[-1]
 
-    def add(self, token: int, chance: float, source: Source, drawn_from: Distribution | None = None) -> "Node":
+    def add(self, token: int, chance: float, source: Source, drawn_from: Distribution | None = None) -> Node:
         child = Node((*self.path, token), source, self.path_probability * chance, drawn_from)
         self.children.append(child)
         return child
 
-    def descendants(self) -> Iterator["Node"]:
+    def descendants(self) -> Iterator[Node]:
         """Depth first, so that the likeliest path leads and a parent precedes its children."""
         for child in self.children:
             yield child

@@ -62,7 +62,7 @@ class LoadedMtpHead(LoadedDraft):
 
 
 class MtpDrafter(Drafter):
-    def __init__(self, head: "MtpHead", costs: CostTable, drafting: Drafting) -> None:
+    def __init__(self, head: MtpHead, costs: CostTable, drafting: Drafting) -> None:
         self.costs = costs
         self.proposals = {}
         self._head = head

@@ -209,7 +209,7 @@ class TextDrafter(Drafter):
             is_kept = probabilities >= self._sampler.min_p * probabilities[0]
             scores = np.where(is_kept, scores, np.minimum(np.log(probabilities), scores[is_kept].max() - 0.01))
             probabilities = np.exp(scores) / (np.exp(scores).sum() + max(0.0, 1 - probabilities.sum()))
-        choices = map(_Choice, tokens.tolist(), texts, probabilities.tolist())
+        choices = map(_Choice, tokens.tolist(), texts, probabilities.tolist(), strict=False)
         return sorted(choices, key=lambda choice: -choice.probability)
 
     def _ask(self, own_path: Path) -> bool:

@@ -17,7 +17,7 @@ class TrackRecord(NamedTuple):
     logits: list[float]  # Quantiles of the draft's confidence, so that not even their order tells of a text.
     lost: float  # The log-odds that the draft is of no use.
 
-    def towards(self, other: "TrackRecord", share: float) -> "TrackRecord":
+    def towards(self, other: TrackRecord, share: float) -> TrackRecord:
         def mix(own: list[float], others: list[float]) -> list[float]:
             return [one + share * (another - one) for one, another in zip(own, others, strict=True)]
 

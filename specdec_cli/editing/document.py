@@ -18,7 +18,7 @@ class Document:
     text: str  # With LF, and without the line ends before and after it, which a model does not reliably copy.
 
     @classmethod
-    def read(cls, data: bytes, name: str) -> "Document":
+    def read(cls, data: bytes, name: str) -> Document:
         return cls(data, decode_text(data, name).strip("\n"))
 
     def with_text(self, text: str) -> bytes:

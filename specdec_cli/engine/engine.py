@@ -66,7 +66,7 @@ class Engine:
             raise
         self._load_seconds = time.perf_counter() - started
 
-    def __enter__(self) -> "Engine":
+    def __enter__(self) -> Engine:
         return self
 
     def __exit__(self, *_: object) -> None:

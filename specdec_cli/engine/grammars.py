@@ -20,7 +20,7 @@ class Lark(NamedTuple):
 
 
 class SetUp(NamedTuple):
-    start: "Future[Constraint]"
+    start: Future[Constraint]
     named_tokens: frozenset[int]
 
 
@@ -31,7 +31,7 @@ class Grammars:
         self._tokenizer: GrammarTokenizer | None = None
         self._latest: dict[Grammar | Lark, SetUp] = {}
 
-    def set_up(self, grammar: "Grammar | Lark") -> SetUp:
+    def set_up(self, grammar: Grammar | Lark) -> SetUp:
         """A mistake in GBNF is raised at once."""
         if grammar not in self._latest:
             if isinstance(grammar, Gbnf):

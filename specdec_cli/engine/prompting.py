@@ -123,7 +123,7 @@ class Prompter:
         token_id, amount = between(int, 0, last), between(float, -100, 100)
         try:
             return {token_id(token): amount(bias) for token, bias in given.items()}
-        except (ValueError, AttributeError):
+        except ValueError, AttributeError:
             raise UsageError(f'"logit_bias" must map token ids from 0 to {last} to numbers from -100 to 100.') from None
 
     def sampler(self, settings: RequestOptions) -> Sampler:

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from specdec_cli.config.options import DraftOptions, RequestOptions, Settings
 from specdec_cli.errors import UsageError
@@ -18,7 +18,7 @@ class Gbnf(NamedTuple):
     origin: str  # What messages call it, such as its file.
 
 
-Grammar: TypeAlias = "Gbnf | Schema"
+type Grammar = "Gbnf | Schema"
 
 
 @dataclass(frozen=True)
@@ -27,7 +27,7 @@ class Request:
     messages: Sequence[Message]
     prediction: str = ""
     answer_start: str = ""  # Put in the model's mouth. The output carries on from it, with no thinking.
-    grammar: "Grammar | None" = None
+    grammar: Grammar | None = None
     tools: Tools | None = None
     logit_bias: Mapping[int, float] = field(default_factory=dict)
     logprobs: int | None = None  # How many alternatives to list for each token.
@@ -40,6 +40,6 @@ class Request:
             raise UsageError('Tools cannot go with a schema, a grammar or a raw prompt. Set "tool_choice" to "none".')
 
     @classmethod
-    def of_text(cls, settings: Settings, text: str, **fields: Any) -> "Request":
+    def of_text(cls, settings: Settings, text: str, **fields: Any) -> Request:
         """One user message, run as these settings say."""
         return cls(settings, [{"role": "user", "content": text}], drafting=settings, **fields)

@@ -16,7 +16,7 @@ class Logprob:
     token_id: int
     bytes: bytes
     logprob: float
-    top: Sequence["Logprob"] = ()  # The likeliest tokens at this position, best first.
+    top: Sequence[Logprob] = ()  # The likeliest tokens at this position, best first.
 
     @property
     def text(self) -> str:

@@ -68,7 +68,7 @@ class Catalogue:
             lambda examples: [examples.attention_trial(Workspace(1), type_ids, rows) for rows in range(1, 10)],
         )
 
-    def _get(self, name: str, define: Definition, trials: Callable[[Any], Iterable["Example"]]) -> Symbols:
+    def _get(self, name: str, define: Definition, trials: Callable[[Any], Iterable[Example]]) -> Symbols:
         if name not in self._loaded:
             path = cache_folder() / "kernels" / f"{self.key}-{name}.bin"
             stored = read_checked(path)

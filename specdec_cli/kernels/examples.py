@@ -122,7 +122,7 @@ class Attention(Example):
         soft_cap: float = 0.0,
     ) -> None:
         """queries[slice, head, row], keys and values[KV head, cell], mask[slice, row, column], cells[slice, column]."""
-        keys, values = map(dequantize, type_ids, cache)
+        keys, values = map(dequantize, type_ids, cache, strict=False)
         (slices, heads, rows, width), columns = queries.shape, mask.shape[-1]
         super().__init__(workspace, (slices, rows, heads, values.shape[-1]))
         self.node["op_params"].view(np.float32)[0, :3] = width**-0.5, 0, soft_cap

@@ -7,12 +7,12 @@ Python's own loops and conditions run once, at compile time, and so unroll and s
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import Any, TypeAlias
+from typing import Any
 
 from llvmlite import ir
 
-Type: TypeAlias = Any
-Operand: TypeAlias = "Value | int | float"
+type Type = Any
+type Operand = "Value | int | float"
 
 I8, I16, I32, I64 = map(ir.IntType, (8, 16, 32, 64))
 F16, F32, VOID, POINTER = ir.HalfType(), ir.FloatType(), ir.VoidType(), ir.PointerType()
@@ -25,16 +25,16 @@ def vector(element: Type, lanes: int) -> Type:
     return ir.VectorType(element, lanes)
 
 
-def _arithmetic(for_integers: str, for_floats: str = "") -> Callable[["Value", Operand], "Value"]:
-    def apply(left: "Value", right: Operand) -> "Value":
+def _arithmetic(for_integers: str, for_floats: str = "") -> Callable[[Value, Operand], Value]:
+    def apply(left: Value, right: Operand) -> Value:
         emit = getattr(_builder.get(), for_floats if left.is_float else for_integers)
         return Value(emit(left.ir, left.like(right).ir))
 
     return apply
 
 
-def _comparison(symbol: str) -> Callable[["Value", Operand], "Value"]:
-    def apply(left: "Value", right: Operand) -> "Value":
+def _comparison(symbol: str) -> Callable[[Value, Operand], Value]:
+    def apply(left: Value, right: Operand) -> Value:
         emit = _builder.get().fcmp_ordered if left.is_float else _builder.get().icmp_signed
         return Value(emit(symbol, left.ir, left.like(right).ir))
 
@@ -60,17 +60,17 @@ class Value:
     def __bool__(self) -> bool:
         raise TypeError("this is known only when the kernel runs: use `when` or `select`")
 
-    def like(self, other: Operand) -> "Value":
+    def like(self, other: Operand) -> Value:
         if not isinstance(other, Value):
             return constant(self.type, other)
         return other.broadcast(self.lanes) if self.lanes and not other.lanes else other
 
-    def view(self, element: Type) -> "Value":
+    def view(self, element: Type) -> Value:
         """The same bits, as elements of another type."""
         kind = vector(element, self.lanes * _bits(self.element) // _bits(element)) if self.lanes else element
         return Value(_builder.get().bitcast(self.ir, kind))
 
-    def to(self, element: Type, signed: bool = True) -> "Value":
+    def to(self, element: Type, signed: bool = True) -> Value:
         """The same numbers, as elements of another type."""
         if element == self.element:
             return self
@@ -81,16 +81,16 @@ class Value:
             name = "sitofp" if element == F32 else "trunc" if not widens else "sext" if signed else "zext"
         return Value(getattr(_builder.get(), name)(self.ir, vector(element, self.lanes) if self.lanes else element))
 
-    def broadcast(self, lanes: int) -> "Value":
+    def broadcast(self, lanes: int) -> Value:
         return shuffle(from_scalars([self]), [0] * lanes)
 
-    def load(self, kind: Type, offset: "Value | int" = 0) -> "Value":
+    def load(self, kind: Type, offset: Value | int = 0) -> Value:
         return Value(_builder.get().load(self.pointer(offset), typ=kind, align=1))
 
-    def store(self, value: "Value", offset: "Value | int" = 0) -> None:
+    def store(self, value: Value, offset: Value | int = 0) -> None:
         _builder.get().store(value.ir, self.pointer(offset), align=1)
 
-    def pointer(self, offset: "Value | int" = 0) -> Any:
+    def pointer(self, offset: Value | int = 0) -> Any:
         builder = _builder.get()
         return builder.gep(builder.inttoptr(self.ir, POINTER), [self.like(offset).ir], source_etype=I8)
 
@@ -99,14 +99,14 @@ class Value:
         read, locality, data = (constant(I32, number) for number in (0, 2, 1))
         intrinsic("llvm.prefetch.p0", VOID, Value(self.pointer(offset)), read, locality, data)
 
-    def atomic_load(self) -> "Value":
+    def atomic_load(self) -> Value:
         return Value(_builder.get().load_atomic(self.pointer(), "acquire", 8, typ=I64))
 
     def atomic_store(self, value: Operand) -> None:
         builder = _builder.get()
         builder.store_atomic(self.like(value).ir, builder.inttoptr(self.ir, I64.as_pointer()), "release", 8)
 
-    def atomic_add(self, amount: Operand) -> "Value":
+    def atomic_add(self, amount: Operand) -> Value:
         """Returns what was there before."""
         return Value(_builder.get().atomic_rmw("add", self.pointer(), self.like(amount).ir, "acq_rel"))
 

@@ -77,7 +77,7 @@ class Tensor(Struct):
         """0 if the node has no such source."""
         return self.at("src").load(I64, 8 * index)
 
-    def source(self, index: int) -> "Tensor":
+    def source(self, index: int) -> Tensor:
         return Tensor(self.source_address(index))
 
     def parameter(self, index: int) -> Value:

@@ -31,7 +31,7 @@ class Step(NamedTuple):
     weights: tuple[int, int] = (0, 0)  # The address and size of what it reads from end to end, if anything.
 
     @classmethod
-    def of(cls, symbols: Symbols, name: str, node: int) -> "Step":
+    def of(cls, symbols: Symbols, name: str, node: int) -> Step:
         return cls(symbols(f"{name}_begin"), symbols(f"{name}_work"), node)
 
 

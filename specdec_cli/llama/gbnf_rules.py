@@ -11,7 +11,7 @@ class Tokens(NamedTuple):
 
 
 class Term(NamedTuple):
-    symbol: "str | Tokens | Choices"  # A string is Lark: a rule's name, or text.
+    symbol: str | Tokens | Choices  # A string is Lark: a rule's name, or text.
     repeat: str = ""
 
 

@@ -96,7 +96,7 @@ class Vocabulary:
         sizes = (to_piece(self.handle, token, buffer, _USUAL_PIECE_BYTES, 0, False) for token in range(self.size))
         return [buffer.raw[:size] if size >= 0 else self.piece(token) for token, size in enumerate(sizes)]
 
-    def printing(self, tokens: Iterable[int]) -> "Vocabulary":
+    def printing(self, tokens: Iterable[int]) -> Vocabulary:
         """A view in which these control tokens have their spellings as their pieces."""
         view = copy.copy(self)
         view._pieces = {token: self.piece(token) or self.spelling(token).encode() for token in tokens}

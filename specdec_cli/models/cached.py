@@ -58,7 +58,7 @@ def save_listing(listing: Listing) -> None:
 def saved_listing(repo: str) -> Listing | None:
     try:
         return Listing(**json.loads((own_folder(repo) / "listing.json").read_bytes()))
-    except (OSError, TypeError, ValueError):
+    except OSError, TypeError, ValueError:
         return None
 
 

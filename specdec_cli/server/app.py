@@ -126,7 +126,7 @@ async def _events(job: Job, reply: Reply) -> AsyncIterator[str]:
     while True:
         try:
             event = await asyncio.wait_for(job.events.get(), KEEP_ALIVE_SECONDS)
-        except asyncio.TimeoutError:
+        except TimeoutError:
             yield ": keep-alive\n\n"
             continue
         if event is None or isinstance(event, Exception):

@@ -18,7 +18,7 @@ def listen(host: str, port: int, access: Access) -> socket.socket:
     """Called before the model loads, so that a bad address fails quickly."""
     try:
         family, *_, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
-    except (OSError, UnicodeError):
+    except OSError, UnicodeError:
         raise UsageError(f"--host {host!r} is not an address. Give one of this machine's, such as 127.0.0.1.") from None
     if not (access.api_key or ipaddress.ip_address(address[0]).is_loopback):
         raise UsageError(

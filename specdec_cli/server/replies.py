@@ -26,12 +26,12 @@ class Reply:
         self._calls_begun = self._characters = 0
         self._has_begun = False
 
-    def whole(self, result: "Result") -> Json:
+    def whole(self, result: Result) -> Json:
         message = result.message | {"content": result.text or (None if result.tool_calls else "")}
         choice = self._choice({"message": message}, result.text, result.logprobs, _finish_reason(result))
         return self._envelope("chat.completion", [choice]) | _figures(result.stats)
 
-    def chunks(self, piece: "Piece") -> Iterator[Json]:
+    def chunks(self, piece: Piece) -> Iterator[Json]:
         deltas: list[Json] = [] if self._has_begun else [{"role": "assistant", "content": ""}]
         deltas += [{"reasoning_content": piece.thinking}] if piece.thinking else []
         self._has_begun = True
@@ -44,7 +44,7 @@ class Reply:
             self._calls_begun = call.index + 1
             yield self._chunk({"tool_calls": [{"index": call.index} | part]})
 
-    def last_chunks(self, result: "Result") -> Iterator[Json]:
+    def last_chunks(self, result: Result) -> Iterator[Json]:
         last = self._chunk({}, finish_reason=_finish_reason(result))
         if self._call.include_usage:
             yield last
@@ -52,14 +52,14 @@ class Reply:
         yield last | _figures(result.stats)
 
     def _chunk(
-        self, delta: Json, text: str = "", logprobs: Sequence["Logprob"] = (), finish_reason: str | None = None
+        self, delta: Json, text: str = "", logprobs: Sequence[Logprob] = (), finish_reason: str | None = None
     ) -> Json:
         return self._envelope("chat.completion.chunk", [self._choice({"delta": delta}, text, logprobs, finish_reason)])
 
     def _envelope(self, chat_object: str, choices: list[Json]) -> Json:
         return self._about | {"object": chat_object if self._is_chat else "text_completion", "choices": choices}
 
-    def _choice(self, chat_part: Json, text: str, logprobs: Sequence["Logprob"], finish_reason: str | None) -> Json:
+    def _choice(self, chat_part: Json, text: str, logprobs: Sequence[Logprob], finish_reason: str | None) -> Json:
         listed = self._logprobs(logprobs) if "logprobs" in self._call.options else None
         return {
             "index": 0,
@@ -68,7 +68,7 @@ class Reply:
             "finish_reason": finish_reason,
         }
 
-    def _logprobs(self, logprobs: Sequence["Logprob"]) -> Json:
+    def _logprobs(self, logprobs: Sequence[Logprob]) -> Json:
         if self._is_chat:
             return {"content": [_token(one) | {"top_logprobs": list(map(_token, one.top))} for one in logprobs]}
         *offsets, self._characters = accumulate((len(one.text) for one in logprobs), initial=self._characters)
@@ -80,7 +80,7 @@ class Reply:
         }
 
 
-def no_answer(result: "Result") -> tuple[int, Json] | None:
+def no_answer(result: Result) -> tuple[int, Json] | None:
     """A limit shows in `finish_reason`. An answer that ended by itself, and is missing or invalid, is a failure."""
     if result.error and result.finish_reason == "stop":
         return 422, error_body(result.error, "invalid_answer" if result.is_invalid else "no_answer")
@@ -101,15 +101,15 @@ def error_body(
     return {"error": {"message": message, "type": kind, "param": field, "code": code}}
 
 
-def _token(logprob: "Logprob") -> Json:
+def _token(logprob: Logprob) -> Json:
     return {"token": logprob.text, "logprob": logprob.logprob, "bytes": list(logprob.bytes)}
 
 
-def _finish_reason(result: "Result") -> str | None:
+def _finish_reason(result: Result) -> str | None:
     return "length" if result.finish_reason == "context" else result.finish_reason
 
 
-def _figures(stats: "Stats") -> Json:
+def _figures(stats: Stats) -> Json:
     usage = {
         "prompt_tokens": stats.prompt_tokens,
         "completion_tokens": stats.generated_tokens,

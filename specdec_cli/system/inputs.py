@@ -94,7 +94,7 @@ def _file_chunks(path: Path, name: str) -> Iterator[bytes]:
     try:
         with path.open("rb", buffering=0) as file:
             yield from _chunks(file)
-    except (FileNotFoundError, NotADirectoryError):
+    except FileNotFoundError, NotADirectoryError:
         raise UsageError(f"{name} does not exist. Check the path.") from None
     except IsADirectoryError:
         raise UsageError(f"{name} is a folder. Name a file in it.") from None
@@ -202,7 +202,7 @@ def _record(line: str, place: str) -> dict[str, Any] | None:
         raise UsageError(f"{place} is not JSON: {fault}. {remedy}") from None
     except UnicodeEncodeError:
         raise UsageError(f"{place} holds half of a surrogate pair. Complete or remove that \\u escape.") from None
-    except (ValueError, ArithmeticError):
+    except ValueError, ArithmeticError:
         raise UsageError(f"{place} holds a number with too many digits. Put it in quotes.") from None
     except RecursionError:
         raise UsageError(f"{place} is nested too deeply. Flatten it.") from None

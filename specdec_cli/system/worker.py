@@ -5,9 +5,8 @@ import threading
 from collections.abc import Callable
 from concurrent.futures import Future
 from queue import SimpleQueue
-from typing import Any, TypeVar
+from typing import Any
 
-T = TypeVar("T")
 _Task = tuple[Callable[[], Any], Future[Any]]
 
 
@@ -21,7 +20,7 @@ class Worker:
         self._tasks: SimpleQueue[_Task | None] = SimpleQueue()
         self._thread: threading.Thread | None = None
 
-    def submit(self, work: Callable[[], T]) -> Future[T]:
+    def submit[T](self, work: Callable[[], T]) -> Future[T]:
         future: Future[T] = Future()
         with self._lock:
             if self._process != os.getpid():
@@ -44,7 +43,7 @@ def _serve(tasks: SimpleQueue[_Task | None]) -> None:
         del task  # Or it would keep its objects alive until the next one comes.
 
 
-def _run(work: Callable[[], T], future: Future[T]) -> None:
+def _run[T](work: Callable[[], T], future: Future[T]) -> None:
     try:
         future.set_result(work())
     except BaseException as error:

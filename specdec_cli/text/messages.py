@@ -73,7 +73,7 @@ def _call(call: Any, place: str) -> dict[str, Any]:
         arguments = json.loads(arguments if isinstance(arguments, str) else json.dumps(arguments))
         if _depth(arguments) > MAX_DEPTH:
             raise UsageError(f"{place} has arguments that are nested over {MAX_DEPTH} deep. Flatten them.")
-    except (TypeError, KeyError, AttributeError, ValueError, RecursionError):
+    except TypeError, KeyError, AttributeError, ValueError, RecursionError:
         name = arguments = None
     if not isinstance(name, str) or not isinstance(arguments, dict):
         raise UsageError(f"{place} needs a function with a name, and with arguments that are a whole JSON object.")

@@ -55,10 +55,10 @@ class Thinking(NamedTuple):
     held: str = ""  # Symbols that may yet turn out to be a marker.
     gap: int = 0  # White space seen outside the thinking.
 
-    def after(self, token: int) -> "Thinking":
+    def after(self, token: int) -> Thinking:
         return self.step(token)[0]
 
-    def step(self, token: int) -> "tuple[Thinking, list[Part]]":
+    def step(self, token: int) -> tuple[Thinking, list[Part]]:
         """The next state, and what is now decided of the held text and the token's own, in order."""
         markers, phase, held, gap = self
         decided: list[tuple[Role, str]] = []

@@ -97,7 +97,7 @@ def terminal_width(stream: TextIO) -> int:
     return (int(columns) if columns.isdecimal() else 0) or 80
 
 
-def make_console(stderr: bool = False) -> "Console":
+def make_console(stderr: bool = False) -> Console:
     from rich.console import Console  # Slow to import, and most runs never need it.
 
     class PipeConsole(Console):

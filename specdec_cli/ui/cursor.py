@@ -24,11 +24,11 @@ class Cursor(NamedTuple):
         """Moving away and back forgets a pending wrap, and the next character would overwrite the last."""
         return bool(self.columns) and self.width not in self.columns
 
-    def resized(self, width: int) -> "Cursor":
+    def resized(self, width: int) -> Cursor:
         """Some terminals rewrap their text and some do not."""
         return self._replace(width=width, columns=self.columns if self.columns == {0} else frozenset())
 
-    def after(self, text: str) -> "Cursor":
+    def after(self, text: str) -> Cursor:
         """`text` holds no control character but newline and tab."""
         width, columns, row, joined = self
         if "\n" in text:

@@ -24,14 +24,14 @@ class RequestLog:
         self._lock = threading.Lock()
         self._next_draw = 0.0
 
-    def running(self, piece: "Piece", waiting: int) -> None:
+    def running(self, piece: Piece, waiting: int) -> None:
         if self._is_live and monotonic() >= self._next_draw:
             self._next_draw = monotonic() + REDRAW_SECONDS
             line = brief_figures(piece.stats) + (f", {waiting} waiting" if waiting else "")
             with self._lock:
                 send(sys.stderr, _CLEAR_ROW + line[: terminal_width(sys.stderr) - 1] + "\r")
 
-    def ended(self, endpoint: str, result: "Result", error: BaseException | None) -> None:
+    def ended(self, endpoint: str, result: Result, error: BaseException | None) -> None:
         # An error's message can quote the request or the answer.
         outcome = f"failed ({type(error).__name__})" if error else result.finish_reason or "cancelled"
         self._write(f"{endpoint} {outcome}" + (f": {brief_figures(result.stats)}" if result.token_ids else ""))

@@ -32,7 +32,7 @@ _SOURCE_STYLES = {"draft": "32", "lookup": "36", "grammar": "35"}
 _READER_SECONDS = 0.05  # For the program behind a pipe to print the last token.
 
 
-def show_answer(stream: "Stream", reporter: TerminalReporter, show_text: bool = True, colour: bool = False) -> "Result":
+def show_answer(stream: Stream, reporter: TerminalReporter, show_text: bool = True, colour: bool = False) -> Result:
     """Ctrl-C passes on, after a summary of what was written."""
     try:
         with stream, suppress(InvalidAnswer), AnswerStream(reporter, show_text=show_text, colour=colour) as shown:
@@ -88,7 +88,7 @@ class AnswerStream:
         self._next_status = 0.0
         self._left_line_open = False
 
-    def __enter__(self) -> "AnswerStream":
+    def __enter__(self) -> AnswerStream:
         return self
 
     def __exit__(self, error_type: type[BaseException] | None, *_: object) -> None:
@@ -99,7 +99,7 @@ class AnswerStream:
             if error_type is None:  # Otherwise the first failure is the one to report.
                 raise
 
-    def write(self, round: "AnswerPiece") -> None:
+    def write(self, round: AnswerPiece) -> None:
         screen = self._screen or self._take_terminal()
         pieces: list[Piece] = []
         verbatim = ""

@@ -16,12 +16,12 @@ _INDENT = "  "
 _SOURCES = {"draft": "the draft model", "lookup": "earlier text", "grammar": "the grammar"}
 
 
-def print_summary(stats: Stats, finish_reason: "FinishReason | None") -> None:
+def print_summary(stats: Stats, finish_reason: FinishReason | None) -> None:
     """None as `finish_reason` means interrupted. A full context is an error, which the caller reports."""
     _print([[*_gain(stats), *_speed(stats, finish_reason)], _drafting(stats), _setup(stats)], stats.notices)
 
 
-def print_turn_summary(stats: Stats, finish_reason: "FinishReason | None") -> None:
+def print_turn_summary(stats: Stats, finish_reason: FinishReason | None) -> None:
     exactness = [] if stats.bit_exact else ["not bit-exact"]
     seed = [] if stats.seed is None else [f"seed {stats.seed}"]
     _print([[*_gain(stats)[:1], *_speed(stats, finish_reason), *seed, *exactness]], stats.notices)
@@ -55,7 +55,7 @@ def _gain(stats: Stats) -> list[str]:
     ]
 
 
-def _speed(stats: Stats, finish_reason: "FinishReason | None") -> list[str]:
+def _speed(stats: Stats, finish_reason: FinishReason | None) -> list[str]:
     phrases = [counted(stats.generated_tokens, "token")]
     if finish_reason is None:
         phrases[0] += " (interrupted)"

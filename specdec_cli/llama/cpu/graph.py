@@ -73,7 +73,8 @@ def read_tensors(addresses: Integers) -> Tensors:
     at_every_byte = _array(
         data=(lowest, True), shape=(highest - lowest + 1,), strides=(1,), typestr=f"|V{TENSOR.itemsize}"
     )
-    return at_every_byte[addresses - lowest].view(TENSOR)
+    tensors: Tensors = at_every_byte[addresses - lowest].view(TENSOR)
+    return tensors
 
 
 def addresses_of(tensors: Tensors) -> Integers:

@@ -15,7 +15,7 @@ class Arm:
     name: str
     settings: Settings
 
-    def with_fast_math(self) -> "Arm":
+    def with_fast_math(self) -> Arm:
         return Arm(fast_math_name(self.name), replace(self.settings, fast_math=True))
 
 

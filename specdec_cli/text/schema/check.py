@@ -25,7 +25,7 @@ def violation(root: Node, text: str) -> str | None:
         return f"checking it took over {deadline.SECONDS} seconds"
     except RecursionError:
         return "it is nested too deeply to check, or the schema leads back to itself"
-    except (ValueError, OverflowError):
+    except ValueError, OverflowError:
         return "it cannot be read as JSON"
     if error is None:
         return None

@@ -105,7 +105,7 @@ class Reader:
             reason = "cannot be checked in a schema that has patternProperties. Use additionalProperties."
             used["unevaluatedProperties"].refuse("unevaluatedProperties", reason)
 
-    def _node(self, schema: Any, pointer: str, resolver: "Resolver[Any]") -> Node:
+    def _node(self, schema: Any, pointer: str, resolver: Resolver[Any]) -> Node:
         node = Node(pointer)
         if isinstance(schema, bool):
             node.update({} if schema else {"false": True})
@@ -117,7 +117,7 @@ class Reader:
             self._unread.append((node, schema, resolver))
         return self._nodes[id(schema)]
 
-    def _read(self, node: Node, schema: dict[str, Any], resolver: "Resolver[Any]") -> None:
+    def _read(self, node: Node, schema: dict[str, Any], resolver: Resolver[Any]) -> None:
         def child(value: Any, *steps: str | int) -> Node:
             path = "".join("/" + str(step).replace("~", "~0").replace("/", "~1") for step in steps)
             inner = resolver
@@ -147,7 +147,7 @@ class Reader:
         if isinstance(tag, str) and node.keys() & {"oneOf", "anyOf"}:
             node["required"] = [*node.get("required", ()), tag]
 
-    def _target(self, node: Node, reference: str, resolver: "Resolver[Any]") -> Node:
+    def _target(self, node: Node, reference: str, resolver: Resolver[Any]) -> Node:
         # Generators put an id on every part, and still mean the whole file by "#".
         for scope in (resolver, self._resolver):
             with suppress(Unresolvable, AttributeError, TypeError, ValueError):

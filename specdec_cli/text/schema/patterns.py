@@ -27,7 +27,7 @@ class BadPattern(Exception):
 
 
 class Pattern(NamedTuple):
-    compiled: "regex.Pattern[str]"
+    compiled: regex.Pattern[str]
     must: tuple[str, ...]  # For llguidance. Each is anchored at both ends, and the first is the pattern's body.
     must_not: tuple[str, ...]
     is_exact: bool  # Otherwise those two let through some text that does not match.
@@ -75,7 +75,7 @@ def read_pattern(pattern: str) -> Pattern:
 class _Item(NamedTuple):
     text: str  # Of a group, its opening.
     written: str | None = None  # For llguidance, where that differs.
-    branches: "_Branches" = ()
+    branches: _Branches = ()
     repeat: str = ""
 
 

@@ -11,7 +11,7 @@ class ToolCall:
     name: str
     arguments: str  # JSON. In a piece of a stream, only what has been added.
 
-    def extended(self, more: str) -> "ToolCall":
+    def extended(self, more: str) -> ToolCall:
         return replace(self, arguments=self.arguments + more)
 
     def as_json(self) -> dict[str, Any]:

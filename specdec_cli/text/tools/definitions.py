@@ -17,7 +17,7 @@ _EXAMPLE = '{"type": "function", "function": {"name": "get_time", "parameters": 
 
 class Tools(NamedTuple):
     definitions: list[dict[str, Any]]  # All that the template shows.
-    schemas: dict[str, "Schema"]  # Of those that may be called, by name.
+    schemas: dict[str, Schema]  # Of those that may be called, by name.
     required: bool
     parallel: bool
 
@@ -55,7 +55,7 @@ def _function(tool: Any, place: str) -> dict[str, Any]:
         name, description = function["name"], function.get("description") or ""
         parameters = function.get("parameters") or {"type": "object", "properties": {}}
         is_sound = re.fullmatch(r"[\w.:-]{1,128}", name, re.ASCII) and parameters.get("type", "object") == "object"
-    except (TypeError, KeyError, AttributeError, ValueError, RecursionError):
+    except TypeError, KeyError, AttributeError, ValueError, RecursionError:
         is_sound = False
     if not is_sound or not isinstance(description, str):
         raise UsageError(
@@ -65,7 +65,7 @@ def _function(tool: Any, place: str) -> dict[str, Any]:
 
 
 @lru_cache(maxsize=MAX_TOOLS)  # An agent sends the same tools with every request.
-def _schema(parameters: str, name: str) -> "Schema":
+def _schema(parameters: str, name: str) -> Schema:
     from specdec_cli.text.schema import read_schema  # Slow to import.
 
     return read_schema(parameters, f"the parameters of {name}")
