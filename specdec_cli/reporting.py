@@ -1,5 +1,6 @@
 """How slow work tells the user about itself without printing."""
 
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
@@ -7,12 +8,16 @@ Advance = Callable[[float], None]
 
 
 class Reporter:
-    """Reports nothing. The terminal's reporter overrides both methods."""
+    """Reports nothing. The terminal's reporter overrides every method."""
 
     is_heard = False
 
     def notice(self, message: str) -> None:
         """A line that stays, in a log as well as on a terminal."""
+
+    def last_words(self, message: str) -> None:
+        """Why llama.cpp is ending the process, where no exception can be raised. Any thread may call it."""
+        print(f"specdec: {message}", file=sys.stderr, flush=True)
 
     @contextmanager
     def task(self, label: str, total: float) -> Iterator[Advance]:

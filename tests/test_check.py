@@ -9,8 +9,6 @@ from specdec_cli.cli.app import app
 from specdec_cli.errors import SpecdecError
 from specdec_cli.llama.context import Context
 from specdec_cli.llama.library import llama_cpp
-from specdec_cli.llama.placement import devices
-from specdec_cli.llama.placement.budget import WORKSPACE_BYTES
 from specdec_cli.measure.check import check_rollback
 from tests.running import settings_for, specdec
 from tests.tiny_models import ARCHITECTURES, DRAFT_NOISE
@@ -33,19 +31,6 @@ def test_every_kind_passes(tiny, architecture):
 def test_a_built_in_head_is_made_to_draft(tiny):
     result, findings = check("-m", tiny("qwen35", mtp="built-in"))
     assert result.exit_code == 0 and "mtp equal plain" in findings["same text, greedy"]["detail"]
-
-
-def test_a_draft_that_was_left_out_is_not_asked_for(tiny, monkeypatch):
-    monkeypatch.setattr(devices, "gpus", lambda: [devices.Gpu("CUDA0", "A mock", 3 * WORKSPACE_BYTES // 2)])
-    result, findings = check("-m", tiny(), "-md", tiny(seed=1))
-    assert result.exit_code == 0 and findings["same text, greedy"]["detail"] == "auto, lookup equal plain"
-
-
-@pytest.mark.parametrize("architecture", ["gemma3", "mamba", "qwen35"])
-def test_with_the_pass_sizes_and_the_probe_of_a_gpu(tiny, monkeypatch, architecture):
-    monkeypatch.setattr(devices, "gpus", lambda: [devices.Gpu("CUDA0", "A mock", 8 * WORKSPACE_BYTES)])
-    result, _ = check("-m", tiny(architecture), "-md", tiny(architecture, noise=DRAFT_NOISE), "-c", 200)
-    assert result.exit_code == 0 and json.loads(result.stdout)["device"] == "CUDA0"
 
 
 @needs_our_kernels

@@ -8,6 +8,7 @@ from specdec_cli.kernels.instruction_sets import ArmDotprod, Avx2
 from specdec_cli.llama import ggml
 from specdec_cli.llama.cpu import graph, hook, kernel_choice
 from specdec_cli.llama.cpu.kernel_choice import choose_kernels
+from specdec_cli.llama.placement.offload import ON_CPU, Offload
 from tests.commands import models_fixture, run_fixture  # noqa: F401
 from tests.running import answer, generate, settings_for
 from tests.tiny_models import DRAFT_NOISE
@@ -37,23 +38,25 @@ def pretend(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("cpu", "asked", "gpu_layers", "chosen", "reason"),
+    ("cpu", "asked", "offload", "chosen", "reason"),
     [
-        ([Avx2()], None, 0, "specdec", None),
-        ([Avx2()], "llama.cpp", 0, "llama.cpp", None),
-        ([Avx2()], None, 5, "llama.cpp", None),
-        ([Avx2()], "specdec", -1, "llama.cpp", "wholly on the CPU"),
-        ([ArmDotprod()], None, 0, "by head", None),
-        ([ArmDotprod()], "specdec", 0, "specdec", None),
-        ([ArmDotprod()], "llama.cpp", 0, "llama.cpp", None),
-        ([], None, 0, "by head", None),
-        ([], "specdec", 0, "by head", "neither AVX2 nor"),
+        ([Avx2()], None, ON_CPU, "specdec", None),
+        ([Avx2()], "llama.cpp", ON_CPU, "llama.cpp", None),
+        ([Avx2()], None, Offload((5,)), "llama.cpp", None),
+        ([Avx2()], None, Offload((5,), spills=True), "specdec", None),
+        ([ArmDotprod()], None, Offload((5,), spills=True), "llama.cpp", None),
+        ([Avx2()], "specdec", Offload((5,)), "llama.cpp", "wholly on a GPU"),
+        ([ArmDotprod()], None, ON_CPU, "by head", None),
+        ([ArmDotprod()], "specdec", ON_CPU, "specdec", None),
+        ([ArmDotprod()], "llama.cpp", ON_CPU, "llama.cpp", None),
+        ([], None, ON_CPU, "by head", None),
+        ([], "specdec", ON_CPU, "by head", "neither AVX2 nor"),
     ],
 )
-def test_the_choice_on_each_machine(monkeypatch, cpu, asked, gpu_layers, chosen, reason):
+def test_the_choice_on_each_machine(monkeypatch, cpu, asked, offload, chosen, reason):
     monkeypatch.setattr(kernel_choice, "host_instruction_sets", lambda: cpu)
     notices = []
-    assert choose_kernels(asked, gpu_layers, notices.append) == chosen
+    assert choose_kernels(asked, offload, notices.append) == chosen
     assert [reason in notice for notice in notices] == ([True] if reason else [])
 
 

@@ -11,6 +11,7 @@ import pytest
 from specdec_cli.llama.cache import prompt_files as prompt_cache
 from specdec_cli.llama.cache.prompt_files import PromptCache, list_entries, prompt_folder
 from specdec_cli.llama.cpu.kernel_choice import choose_kernels
+from specdec_cli.llama.placement.offload import ON_CPU
 from specdec_cli.system.storage import cache_folder
 from tests.running import answer, settings_for
 from tests.tiny_models import ARCHITECTURES, DRAFT_NOISE
@@ -25,7 +26,7 @@ from tests.tiny_zoo import (
 )
 
 DOCUMENT = letters(300)
-WHOLE = 299 if choose_kernels(None, 0, print) == "specdec" else 256  # What a second run of it reuses, by default.
+WHOLE = 299 if choose_kernels(None, ON_CPU, print) == "specdec" else 256  # What a second run of it reuses, by default.
 
 
 @pytest.fixture(autouse=True)

@@ -14,13 +14,14 @@ from specdec_cli.llama import loaded
 from specdec_cli.llama.cpu.kernel_choice import why_not_ours
 from specdec_cli.llama.gguf.header import Header
 from specdec_cli.llama.model import LlamaModel
+from specdec_cli.llama.placement.offload import ON_CPU
 from specdec_cli.llama.weights import Placement, Weights
 from specdec_cli.reporting import Reporter
 from tests.tiny_models import write_model
 
 SAMPLERS = ({"temp": 0.0}, {"temp": 0.9, "seed": 7, "repeat_penalty": 1.1})
 
-needs_our_kernels = pytest.mark.skipif(bool(why_not_ours(0)), reason=why_not_ours(0) or "")
+needs_our_kernels = pytest.mark.skipif(bool(why_not_ours()), reason=why_not_ours() or "")
 BOTH_KERNELS = (pytest.param("specdec", marks=needs_our_kernels), "llama.cpp")
 
 
@@ -43,9 +44,9 @@ def rewritable(tiny):
     with ExitStack() as stack:
 
         def load(architecture="llama", threads=1, cache_type="f16", kernels="by head", **options):
-            if kernels != "llama.cpp" and (reason := why_not_ours(0)):
+            if kernels != "llama.cpp" and (reason := why_not_ours()):
                 pytest.skip(reason)
-            placement = Placement(threads, 0, cache_type, cache_type, kernels)
+            placement = Placement(threads, ON_CPU, cache_type, cache_type, kernels)
             weights = Weights(Header(tiny(architecture, **options)), placement)
             stack.callback(weights.close)
             model = LlamaModel(weights, 4096, is_target=True)

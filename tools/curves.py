@@ -38,4 +38,4 @@ def machines(curve: str) -> tuple[Machine, Machine]:
         CostTable({rows: ms / 1000 for rows, ms in table.items()}, (0, 0), dict.fromkeys(table, MAX_EVIDENCE))
         for table in CURVES[curve]
     )
-    return Machine(target), Machine(draft.with_every_width())
+    return Machine(target), Machine(draft.for_a_draft(can_pad=True))

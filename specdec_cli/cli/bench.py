@@ -73,6 +73,8 @@ def bench(
     profile = flags["profile"] or (None if names_model else os.environ.get("SPECDEC_PROFILE") or None)
     command_for = partial(generate_command, profile=profile, names_model=names_model)
     server = _find_server(llama_server, server_args or [])
+    if server and settings.rpc and not (server_args and all("--rpc" in text for text in server_args)):
+        raise UsageError('A peer serves one client. Give each server its own: --server-args "--rpc HOST:PORT,... ".')
 
     from specdec_cli.engine import Engine, read_target_header, with_default_draft
     from specdec_cli.llama.gguf.heads import why_no_head
@@ -82,7 +84,10 @@ def bench(
     from specdec_cli.ui import document
     from specdec_cli.ui.bench_report import bench_blocks
 
-    for stop in (signal.SIGTERM, signal.SIGHUP):  # So that the servers are stopped on the way out.
+    stops = [signal.SIGTERM]  # Caught so that the servers are stopped on the way out.
+    if sys.platform != "win32":
+        stops.append(signal.SIGHUP)
+    for stop in stops:
         if signal.getsignal(stop) != signal.SIG_IGN:  # As under nohup.
             signal.signal(stop, lambda number, frame: sys.exit(128 + number))
     header = read_target_header(str(settings.model), reporter, settings.threads or default_threads())

@@ -33,6 +33,7 @@ def check(flags: dict[str, Any], as_json: options.Json = False, quiet: options.Q
         report: dict[str, Any] = {"model": weights.header.path.name, "architecture": weights.header.architecture}
         report |= {"device": weights.device, "kernels": weights.placement.whose_kernels}
         report |= {"bit_exact": calibration.bit_exact, **cost_curve(calibration.costs.base)}
+        report["width_change_seconds"] = sum(calibration.costs.change)
     keeps_the_text = all(finding.passed for finding in findings)
     comparison = compare_kernels(weights.header, settings, weights.placement, reporter)
     findings += [check_kernels(comparison)] if comparison else []
@@ -42,10 +43,12 @@ def check(flags: dict[str, Any], as_json: options.Json = False, quiet: options.Q
             report["kernel_timings"] = {name: timing._asdict() for name, timing in timings.items()}
             print_json(report | {"checks": [finding._asdict() for finding in findings]})
         else:
-            exactness = "bit-exact" if calibration.bit_exact else "not bit-exact: no two pass widths round alike"
+            exactness = "bit-exact" if calibration.bit_exact else "not bit-exact: the same text only up to rounding"
             lines = [f"{report['model']} ({report['architecture']}) on {report['device']}, {exactness}."]
             lines[0] += f" The kernels are {report['kernels']}'s."
             lines += [f"{'ok    ' if passed else 'FAILED'} {name}: {detail}." for name, passed, detail in findings]
+            if change := sum(calibration.costs.change):
+                lines.append(f"A change in the number of rows costs {1000 * change:.1f} ms.")
             lines += [_describe_timing(name, *timing) for name, timing in timings.items()]
             document.show([*map(document.Line, lines), cost_chart(report)])
     if not keeps_the_text:

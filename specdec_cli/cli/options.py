@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import sys
 from collections.abc import Callable, Collection
 from typing import Annotated, Any, NamedTuple
 
@@ -10,6 +11,7 @@ from typer.core import TyperCommand
 
 from specdec_cli.cli.spellings import respell, unescape
 from specdec_cli.config.options import ACCEPT_RULES, STRATEGIES, flag_name
+from specdec_cli.ui.console import printable, send
 
 Command = Callable[..., None]
 
@@ -75,8 +77,15 @@ MACHINE = (
     Flag("kernels", "NAME", "Whose CPU kernels run: specdec or llama.cpp. By default specdec, on x86."),
     Flag("gpu_layers", "N", "Layers on the GPU, for both models; -1 is all. By default, all that fit.", ("-ngl",)),
     Flag("gpu_layers_draft", "N", "The same for the draft alone.", ("-ngld",)),
+    Flag(
+        "cpu_moe", None, "Keep all of the target's experts on the CPU. By default, those that do not fit.", ("-cmoe",)
+    ),
+    Flag("n_cpu_moe", "N", "The same for its first N layers.", ("-ncmoe",)),
+    Flag("override_tensor", "PATTERN=DEVICE", "Put matching tensors on a device. May be repeated.", ("-ot",)),
+    Flag("rpc", "HOST:PORT,...", "Run the target on these ggml-rpc-server peers. Trusted networks only."),
     Flag("cache_type_k", "TYPE", "The KV cache's type for keys, such as q8_0. Default f16.", ("-ctk",)),
     Flag("cache_type_v", "TYPE", "The same for values.", ("-ctv",)),
+    Flag("verbose", None, "Write llama.cpp's own log to stderr.", ("-v",)),
 )
 CACHE = (
     Flag("cache", None, "Keep the prompt's state on disk for later runs. This stores your text."),
@@ -84,6 +93,7 @@ CACHE = (
 )
 MEMORY = (Flag("cache_ram", "MIB", "A limit on other conversations' prompts in memory. Default 2048."),)
 
+_REPEATABLE = ("stop", "override_tensor")
 _SECTIONS = {
     "Models": MODELS,
     "Prompt and answer": PROMPT,
@@ -144,6 +154,8 @@ def with_flags(*flags: Flag, without: Collection[str] = ()) -> Callable[[Command
             values = {flag.key: arguments.pop(flag.key) for flag in flags}
             if values.get("stop"):  # YAML and JSON have escapes of their own.
                 values["stop"] = list(map(unescape, values["stop"]))
+            if values.pop("verbose", None):
+                _show_library_log()
             command(flags=values, **arguments)
 
         own = [parameter for name, parameter in inspect.signature(command).parameters.items() if name != "flags"]
@@ -156,9 +168,15 @@ def with_flags(*flags: Flag, without: Collection[str] = ()) -> Callable[[Command
     return decorate
 
 
+def _show_library_log() -> None:
+    from specdec_cli.llama.library import listeners
+
+    listeners.append(lambda text: send(sys.stderr, printable(text)))  # It quotes the model's metadata.
+
+
 def _parameter(flag: Flag) -> inspect.Parameter:
-    names, kind = [*flag.aliases, flag_name(flag.key)], list[str] if flag.key == "stop" else str
-    if flag.metavar is None and not flag.key.startswith("no_"):
+    names, kind = [*flag.aliases, flag_name(flag.key)], list[str] if flag.key in _REPEATABLE else str
+    if flag.metavar is None and not flag.key.startswith("no_") and flag.key != "verbose":
         names[-1] += f"/--no-{names[-1][2:]}"  # To override a profile.
     complete = model_names if flag.metavar == "MODEL" else None
     option = typer.Option(*names, metavar=flag.metavar, help=flag.help, show_default=False, autocompletion=complete)

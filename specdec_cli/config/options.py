@@ -39,6 +39,10 @@ class LoadOptions:
     gpu_layers_draft: int | None = _setting(values.gpu_layers)
     cache_type_k: str = _setting(values.one_of(CACHE_TYPES), "f16")
     cache_type_v: str = _setting(values.one_of(CACHE_TYPES), "f16")
+    cpu_moe: bool = _setting(values.switch, False)
+    n_cpu_moe: int = _setting(values.between(int, 0, INT32_MAX), 0)
+    override_tensor: tuple[tuple[str, str], ...] = _setting(values.tensor_overrides, ())
+    rpc: tuple[str, ...] = _setting(values.peers, ())
 
     cache: bool = _setting(values.switch, False)
     cache_size: float = _setting(values.between(float, 0, 100_000), 4.0)  # GB.

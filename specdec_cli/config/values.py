@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 import sys
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -34,6 +35,30 @@ def stop_strings(value: Any) -> tuple[str, ...]:
     if "" in strings:
         raise ValueError("text that is not empty")
     return strings
+
+
+def peers(value: Any) -> tuple[str, ...]:
+    addresses = _comma_separated(value)
+    ports = [re.fullmatch(r"[\w.-]+:(\d{1,5})", address, re.ASCII) for address in addresses]
+    if not all(port and 0 < int(port[1]) < 2**16 for port in ports) or len(set(addresses)) < len(addresses):
+        raise ValueError("different HOST:PORT addresses with commas between them, such as 10.0.0.2:50052")
+    return addresses
+
+
+def tensor_overrides(value: Any) -> tuple[tuple[str, str], ...]:
+    overrides = tuple(item.partition("=")[::2] for item in _comma_separated(value))
+    try:
+        if all(re.compile(pattern).pattern and device for pattern, device in overrides):
+            return overrides
+    except re.PatternError:
+        pass
+    raise ValueError("PATTERN=DEVICE, with a regular expression and a device's name, such as exps=CPU")
+
+
+def _comma_separated(value: Any) -> tuple[str, ...]:
+    """From one text or from a list of them."""
+    joined = ",".join(map(text, value if isinstance(value, list | tuple) else [value]))
+    return tuple(filter(None, map(str.strip, joined.split(","))))
 
 
 def template_options(value: Any) -> dict[str, Any]:

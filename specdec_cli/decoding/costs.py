@@ -1,7 +1,7 @@
 """What a pass costs by width and by context length, corrected by every pass that is timed."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
@@ -22,6 +22,7 @@ EVIDENCE_KEPT = 1 - 1 / 500  # From one round to the next.
 MIN_EVIDENCE, MAX_EVIDENCE = 0.5, 4
 MIN_TIMED_PROMPT = 32  # Tokens. A shorter one costs what a pass of its width does.
 PROMPT_SHARE_RANGE = (0.01, 1.0)
+STEPS_PER_CHANGE = 5  # Of a draft that is not padded.
 
 
 class CostTable:
@@ -37,7 +38,10 @@ class CostTable:
         growth: tuple[float, float] = USUAL_GROWTH,
         evidence: Mapping[int, float] | None = None,
         prompt_share: float = 1.0,
+        change: Sequence[float] = (),
     ) -> None:
+        # The seconds added to the first pass of another width, and to the second. CUDA records its graph again.
+        self.change = tuple(change)
         self.prompt_share = prompt_share  # What a prompt's token costs, against a row of the widest pass.
         self.widths = tuple(sorted(base))
         self._evidence = np.array([(evidence or {}).get(width, 0) for width in self.widths], float)
@@ -73,13 +77,18 @@ class CostTable:
     def as_stored(self) -> CostTable:
         """A copy with the uncertainty that a new process starts with."""
         evidence = dict(zip(self.widths, self._evidence.tolist(), strict=True))
-        return CostTable(self.base, self.growth, evidence, self.prompt_share)
+        return CostTable(self.base, self.growth, evidence, self.prompt_share, self.change)
 
-    def with_every_width(self) -> CostTable:
-        """For a draft, whose rounding does not matter, and which then needs no padding."""
-        widths = range(1, self.widths[-1] + 1)
-        base = dict(zip(widths, np.interp(widths, self.widths, self.seconds(0)).tolist(), strict=True))
-        return CostTable(base, self.growth)
+    def for_a_draft(self, can_pad: bool) -> CostTable:
+        """Every width, since its rounding does not matter.
+
+        A round's first step has one row or two. Where a change of width costs more than a row, every step has two.
+        """
+        seconds = self.seconds(0)
+        pads = can_pad and bool(self.change) and sum(self.change) > STEPS_PER_CHANGE * (seconds[1] - seconds[0])
+        widths = range(1 + pads, self.widths[-1] + 1)
+        base = dict(zip(widths, np.interp(widths, self.widths, seconds).tolist(), strict=True))
+        return CostTable(base, self.growth, change=self.change)
 
     def seconds(self, context: int) -> list[float]:
         """The cost of each of `widths` after `context` tokens."""
@@ -87,9 +96,11 @@ class CostTable:
         costs: list[float] = np.exp(self._state[:-2] + for_all + per_doubling * self._doublings).tolist()
         return costs
 
-    def cheapest(self, context: int) -> list[tuple[float, int]]:
+    def cheapest(self, context: int, surcharges: Mapping[int, float] | None = None) -> list[tuple[float, int]]:
         """At index n, the cost and the width of the cheapest pass that holds n rows."""
         exact = dict(zip(self.widths, self.seconds(context), strict=True))
+        for width, seconds in (surcharges or {}).items():
+            exact[width] += seconds
         best, options = (math.inf, 0), []
         for rows in range(self.widths[-1], -1, -1):
             best = min(best, (exact.get(rows, math.inf), rows))

@@ -123,11 +123,11 @@ def _constrain(logits: Logits, top: int, constraint: Constraint, reach: float) -
     asked, allowed = np.inf, np.empty(0, np.intp)
     for count in (0, 64, 2048, len(logits), None):
         if len(allowed):
-            floor = logits[allowed].max() - reach
+            floor = float(logits[allowed].max() - reach)
         elif count is None:
             raise NothingAllowedError
         else:
-            floor = _kth_largest(logits, count) if count else logits[top] - reach
+            floor = _kth_largest(logits, count) if count else float(logits[top] - reach)
         if floor < asked:
             tokens = np.flatnonzero(logits >= floor)
             tokens = tokens[(logits[tokens] < asked) & (logits[tokens] > -np.inf)]

@@ -22,6 +22,8 @@ class TimedModel:
     reporter: Reporter = field(default_factory=Reporter)
     seconds_per_commit: float = 0.0  # A recent average.
     prefill_seconds: float = 0.0  # This model's own.
+    width: int = 0  # Of the latest pass.
+    _passes_at_width: int = 0
 
     def prefill(self, prompt: Sequence[int], label: str) -> Logits:
         started, unread = self.clock(), self.model.unread(prompt)
@@ -39,6 +41,9 @@ class TimedModel:
         logits = self.model.extend(tokens, parents, width, outputs)
         seconds = self.clock() - started
         self.stats.model_seconds += seconds
+        self.width, self._passes_at_width = width, self._passes_at_width + 1 if width == self.width else 0
+        if self._passes_at_width < len(self.costs.change):
+            seconds = max(seconds - self.costs.change[self._passes_at_width], seconds / 2)
         self.costs.observe(width, self.model.length, seconds)
         return logits
 

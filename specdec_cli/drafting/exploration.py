@@ -44,6 +44,8 @@ class Exploration:
     def width_without_guesses(self, pending: int, prices: Prices) -> int:
         """A table that overstates one row, or all wider passes, would never be corrected by the passes it leads to."""
         costs = self._costs
+        if costs.change:  # Its probe timed every width with care, and a trial would cost two changes.
+            return prices.widths[0]
         narrowest = next(width for width in costs.widths if width >= pending)
         if costs.is_untimed(narrowest):
             return narrowest

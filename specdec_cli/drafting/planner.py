@@ -12,6 +12,7 @@ from specdec_cli.drafting.drafter import Drafter
 from specdec_cli.drafting.exploration import Exploration
 from specdec_cli.drafting.prices import Prices
 from specdec_cli.drafting.sources import Sources
+from specdec_cli.drafting.width_keeper import WidthKeeper
 
 RATE_KEPT = 0.9  # Of the recent rate, from one round to the next.
 TRIAL = 0.2  # Of a plain pass: until the draft has been right once, a round stops drafting on reaching this.
@@ -33,6 +34,7 @@ class Planner:
         self._sources = sources
         self._target = target
         self._exploration = Exploration(target.costs)
+        self._keeper = WidthKeeper(target)
         self._recent_tokens = self._recent_seconds = 0.0  # Modelled seconds, so that the rate shares the costs' scale.
         self._length = 0
         self._round_seconds = 0.0
@@ -44,7 +46,7 @@ class Planner:
         self._account_for_last_round(len(text))
         self._sources.follow(text, learn=True)
         rate = self._recent_tokens / self._recent_seconds if self._recent_seconds else 0.0
-        prices, root = Prices(self._target, room, len(text), rate), Node()
+        prices, root = Prices(self._target, room, len(text), rate, self._keeper.surcharges()), Node()
         self._sources.grow(root, self._min_probability(prices), room.depth)
         self._round_seconds = 0.0
         if (draft := self._sources.draft) and room.depth:
@@ -65,10 +67,11 @@ class Planner:
         return max(MIN_PROBABILITY, prices.cheapest_guess / 3)
 
     def _best_part(self, root: Node, prices: Prices, room: Room) -> Draft:
-        if not root.children:
-            return self._no_guesses(root, prices, room)
         root.keep_best(room.guesses, room.leaves)
         probabilities = [node.path_probability for node in by_probability(root.descendants())]
+        self._keeper.weigh(probabilities, room.pending, self._length, prices.rate)
+        if not root.children:
+            return self._no_guesses(root, prices, room)
         values = [0.0, *prices.values(np.array(probabilities)).tolist()]
         count = self._exploration.choose(values, prices)
         if not self._target.model.replays_on_rejection:
@@ -132,7 +135,7 @@ class Planner:
             self._sources.audit_draft()
 
     def _draft_step(self, draft: Drafter, root: Node, prices: Prices, room: Room) -> bool:
-        """Ask the draft about the prior varianceful place on the likeliest path, if that is expected to pay."""
+        """Ask the draft about the first doubtful place on the likeliest path, if that is expected to pay."""
         line = [root]
         while line[-1].children:
             line.append(line[-1].children[0])
@@ -158,7 +161,7 @@ class Planner:
     def _with_riders(self, draft: Drafter, root: Node, tip: Node, prices: Prices, room: Room) -> list[Path]:
         """More rows for the same draft pass, where a row costs less than the step that it may save or add."""
         paths = [tip.path]
-        if draft.max_leaves == 1:
+        if draft.max_leaves == 1 or draft.costs.change:  # Each change in the number of rows would be dear.
             return paths
         step_price, typical = prices.of_draft_rows(draft.costs, 1), self._futures().mean()
         for node in by_probability(root.descendants()):

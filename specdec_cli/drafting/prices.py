@@ -1,5 +1,6 @@
 """What passes cost in one round, in tokens: the tokens that their time would have yielded at the recent rate."""
 
+from collections.abc import Mapping
 from functools import cached_property
 
 import numpy as np
@@ -14,9 +15,11 @@ MAX_COST_PER_ROW = 1.3
 
 
 class Prices:
-    def __init__(self, target: TimedModel, room: Room, context: int, recent_rate: float) -> None:
-        cheapest = target.costs.cheapest(context)
-        self.plain_seconds = cheapest[1][0]
+    def __init__(
+        self, target: TimedModel, room: Room, context: int, recent_rate: float, surcharges: Mapping[int, float]
+    ) -> None:
+        cheapest = target.costs.cheapest(context, surcharges)
+        self.plain_seconds = (target.costs.cheapest(context) if surcharges else cheapest)[1][0]
         self.rate = max(recent_rate, 1 / self.plain_seconds)
         self._context = context
         self._draft_seconds: list[float] = []

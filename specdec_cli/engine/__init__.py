@@ -2,7 +2,7 @@
 
 from specdec_cli.engine.default_draft import save_verdict, with_default_draft
 from specdec_cli.engine.engine import Engine, Job
-from specdec_cli.engine.loader import Reuse, place, read_target_header
+from specdec_cli.engine.loader import Reuse, budget_for, place, read_target_header
 from specdec_cli.engine.prompting import SAMPLER_SETTINGS
 from specdec_cli.engine.request import Gbnf, Grammar, Request
 from specdec_cli.engine.result import Logprob, Piece, Result
@@ -18,6 +18,7 @@ __all__ = [
     "Request",
     "Result",
     "Reuse",
+    "budget_for",
     "place",
     "read_target_header",
     "save_verdict",

@@ -81,9 +81,6 @@ class Engine:
     def has_template(self) -> bool:
         return self._prompter.has_template
 
-    def can_run(self, drafting: DraftOptions) -> bool:
-        return self._loader.can_run(drafting)
-
     def drafts_for(self, drafting: DraftOptions) -> list[LoadedDraft]:
         """The draft, if there is one, and then the draft's own draft."""
         return self._loader.drafts_for(drafting)
@@ -181,6 +178,8 @@ class Engine:
         stats.draft_prefill_seconds = sum(drafter.prefill_seconds for drafter in drafters)
         stats.cached_tokens = self.target.model.reused
         stats.draft_passes, stats.stage_passes, *_ = [*(drafter.passes for drafter in drafters), 0, 0]
+        if self.target.model.cache_has_spilled:
+            stats.notice("The cache outgrew the GPU and moved to main memory, which is slower. -c makes room for it.")
         while self._notices:
             stats.notice(self._notices.pop(0))
 

@@ -1,5 +1,6 @@
 """Finds, checks, places and loads the models that some settings call for."""
 
+import sys
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from typing import Literal
@@ -18,9 +19,10 @@ from specdec_cli.llama.gguf.header import Header
 from specdec_cli.llama.gguf.pairing import why_not_a_model
 from specdec_cli.llama.loaded import LoadedModel, load_weights
 from specdec_cli.llama.model import LlamaModel
-from specdec_cli.llama.placement import threads
-from specdec_cli.llama.placement.budget import plan_offload
+from specdec_cli.llama.placement import rpc, threads
+from specdec_cli.llama.placement.budget import Budget, Wishes, plan_offload
 from specdec_cli.llama.placement.fingerprint import fingerprint
+from specdec_cli.llama.placement.offload import Offload
 from specdec_cli.llama.weights import Placement, Weights
 from specdec_cli.models.resolve import resolve_model
 from specdec_cli.reporting import Reporter
@@ -41,12 +43,27 @@ def read_target_header(reference: str, reporter: Reporter, thread_count: int) ->
     return header
 
 
+def budget_for(
+    target: Header, has_head: bool, drafts: Sequence[Header], settings: LoadOptions, notice: Callable[[str], None]
+) -> Budget:
+    wishes = Wishes(
+        target_layers=settings.gpu_layers,
+        draft_layers=settings.gpu_layers_draft,
+        context=settings.ctx_size,
+        cache_types=(settings.cache_type_k, settings.cache_type_v),
+        peers=settings.rpc,
+        cpu_expert_layers=sys.maxsize if settings.cpu_moe else settings.n_cpu_moe,
+        overrides=settings.override_tensor,
+    )
+    return plan_offload(target, has_head, drafts, wishes, notice)
+
+
 def place(
-    header: Header, settings: LoadOptions, thread_count: int, gpu_layers: int, notice: Callable[[str], None]
+    header: Header, settings: LoadOptions, thread_count: int, offload: Offload, notice: Callable[[str], None]
 ) -> Placement:
-    kernels = choose_kernels(settings.kernels, gpu_layers, notice)
+    kernels = choose_kernels(settings.kernels, offload, notice)
     factors = long_rope.choose_factors(header, settings.ctx_size)
-    return Placement(thread_count, gpu_layers, settings.cache_type_k, settings.cache_type_v, kernels, factors)
+    return Placement(thread_count, offload, settings.cache_type_k, settings.cache_type_v, kernels, factors)
 
 
 class Loader:
@@ -62,33 +79,29 @@ class Loader:
         self._header = read_target_header(settings.model, reporter, self._threads)
         self._headers: dict[str, Header] = {}
         slots = {slot: None for variant in variants for slot in self._slots(variant) if slot}
-        cache_types = settings.cache_type_k, settings.cache_type_v
         drafts = [self._headers[slot[1]] for slot in slots if slot != BUILT_IN_HEAD]
-        asked = settings.gpu_layers, settings.gpu_layers_draft
-        offload = plan_offload(self._header, drafts, asked, settings.ctx_size, cache_types, reporter.notice)
+        if settings.rpc:
+            rpc.exit_if_lost(settings.rpc, reporter.last_words)
+        self._budget = budget_for(self._header, BUILT_IN_HEAD in slots, drafts, settings, reporter.notice)
+        draft_offloads = iter(self._budget.drafts)
 
         self._drafts: dict[Slot, LoadedDraft] = {}
         self._memory = PromptMemory(settings.cache_ram << 20) if settings.cache_ram else None
         with ExitStack() as self._loaded:
-            weights = self._load(self._header, offload.target, load_mtp=BUILT_IN_HEAD in slots)
+            weights = self._load(self._header, self._budget.target, load_mtp=BUILT_IN_HEAD in slots)
             self.context_limit = settings.ctx_size or weights.trained_context or DEFAULT_CONTEXT
             self.target = self._open_model(weights, self.context_limit, is_target=True)
             self._loaded.callback(self.target.close)
             for slot in slots:
                 if slot == BUILT_IN_HEAD:
                     self._add_draft(slot, LoadedMtpHead, weights)
-                elif offload.drafts is not None:
+                else:
                     kind = kind_of(self._header, header := self._headers[slot[1]])
-                    self._add_draft(slot, kind, self._load(header, offload.drafts, kind.is_mtp_head))
+                    self._add_draft(slot, kind, self._load(header, next(draft_offloads), kind.is_mtp_head))
             self._loaded = self._loaded.pop_all()
 
     def drafts_for(self, drafting: DraftOptions) -> list[LoadedDraft]:
-        if not self.can_run(drafting):
-            raise SpecdecError(f"--strategy {drafting.method} needs the draft, which was left out. Pass -ngld 0.")
         return [self._drafts[slot] for slot in self._slots(drafting) if slot in self._drafts]
-
-    def can_run(self, drafting: DraftOptions) -> bool:
-        return drafting.method in ("auto", *USE_NO_DRAFT) or self._slots(drafting)[0] in self._drafts
 
     def close(self) -> None:
         self._loaded.close()
@@ -136,10 +149,11 @@ class Loader:
         self._drafts[slot] = kind(weights, self.context_limit, self._open_model)
         self._loaded.callback(self._drafts[slot].close)
 
-    def _load(self, header: Header, gpu_layers: int, load_mtp: bool) -> Weights:
-        placement = place(header, self._settings, self._threads, gpu_layers, self._notice)
+    def _load(self, header: Header, offload: Offload, load_mtp: bool) -> Weights:
+        placement = place(header, self._settings, self._threads, offload, self._notice)
         with self._reporter.task(f"Loading {header.path.name}", 1):
             weights = load_weights(header, placement, load_mtp, self._notice)
+        weights.gpu_tokens = self._budget.gpu_tokens
         self._loaded.callback(weights.close)
         return weights
 

@@ -12,14 +12,17 @@ from numpy.typing import NDArray
 
 from specdec_cli.decoding.model import Logits
 from specdec_cli.errors import SpecdecError
+from specdec_cli.llama import ggml
 from specdec_cli.llama.cpu import graph, hook
 from specdec_cli.llama.cpu.cache_by_head import CacheByHead
 from specdec_cli.llama.cpu.governor import governor_for
 from specdec_cli.llama.cpu.kernel_choice import host_catalogue
 from specdec_cli.llama.cpu.lowering import Lowering
+from specdec_cli.llama.cpu.thread_pool import thread_pool
 from specdec_cli.llama.ggml import TYPE_IDS
 from specdec_cli.llama.gguf import long_rope
 from specdec_cli.llama.library import llama_cpp, take_errors
+from specdec_cli.llama.placement import rpc
 from specdec_cli.llama.weights import Weights
 
 State = NDArray[np.uint8]
@@ -34,11 +37,12 @@ class ContextShape(NamedTuple):
     sequences: int
     snapshots: int = 0  # How many tokens a recurrent state can take back, on the architectures that allow it.
     mtp_head: bool = False
+    cache_on_gpu: bool = True  # For the layers that are there.
 
 
 class Context:
     def __init__(self, weights: Weights, shape: ContextShape) -> None:
-        self._weights = weights
+        self._weights, self.shape = weights, shape
         self._vocabulary_size = weights.vocabulary.size
         params = llama_cpp.llama_context_default_params()
         params.n_ctx = max(shape.cells, shape.batch_rows)  # A smaller context would cap the batch.
@@ -48,12 +52,15 @@ class Context:
         params.type_k = TYPE_IDS[weights.placement.cache_type_k]
         params.type_v = TYPE_IDS[weights.placement.cache_type_v]
         params.kv_unified = params.swa_full = True
+        if not shape.cache_on_gpu:  # Left to itself, llama.cpp would turn flash attention off.
+            params.offload_kqv, params.flash_attn_type = False, llama_cpp.LLAMA_FLASH_ATTN_TYPE_ENABLED
         if weights.placement.rope_factors:  # YaRN needs the true length, which the weights were not told.
             params.yarn_orig_ctx = long_rope.original_context(weights.header)
         if shape.mtp_head:
             params.ctx_type = llama_cpp.LLAMA_CONTEXT_TYPE_MTP
         take_errors()
-        handle = llama_cpp.llama_init_from_model(weights.handle, params)
+        with rpc.sharing_a_peer() if weights.has_head and weights.placement.offload.peers else nullcontext():
+            handle = llama_cpp.llama_init_from_model(weights.handle, params)
         if not handle:
             raise SpecdecError(
                 f"Cannot make a cache of {shape.cells:,} tokens for {weights.header.path} ({take_errors()}). "
@@ -68,6 +75,7 @@ class Context:
         self.cells: int = llama_cpp.llama_n_ctx(handle)
         self.snapshots: int = llama_cpp.llama_n_rs_seq(handle)
         kernels, threads = weights.placement.kernels, weights.placement.threads
+        ggml.attach_thread_pool(handle, thread_pool(threads), thread_pool(threads))
         self.rewriter = None if kernels == "llama.cpp" else hook.rewriter(handle)
         self.lowering = Lowering(host_catalogue(), threads) if self.rewriter and kernels == "specdec" else None
         # Another backend, such as BLAS, takes some wide products before we see them.

@@ -90,3 +90,14 @@ device_memory = _bind("ggml_backend_dev_memory", None, c_void_p, c_void_p, c_voi
 scheduler_backend_count = _bind("ggml_backend_sched_get_n_backends", c_int, c_void_p)
 scheduler_backend = _bind("ggml_backend_sched_get_backend", c_void_p, c_void_p, c_int)
 backend_device = _bind("ggml_backend_get_device", c_void_p, c_void_p)
+
+buffer_type = _bind("ggml_backend_dev_buffer_type", c_void_p, c_void_p)
+cpu_buffer_type = _bind("ggml_backend_cpu_buffer_type", c_void_p)
+backend_by_name = _bind("ggml_backend_reg_by_name", c_void_p, c_char_p)
+backend_function = _bind("ggml_backend_reg_get_proc_address", c_void_p, c_void_p, c_char_p)
+backend_device_count = _bind("ggml_backend_reg_dev_count", c_size_t, c_void_p)
+backend_device_at = _bind("ggml_backend_reg_dev_get", c_void_p, c_void_p, c_size_t)
+
+set_abort_callback = _bind("ggml_set_abort_callback", c_void_p, c_void_p)
+thread_pool_params = _bind("ggml_threadpool_params_init", None, c_void_p, c_int)
+attach_thread_pool = _bind("llama_attach_threadpool", None, c_void_p, c_void_p, c_void_p)

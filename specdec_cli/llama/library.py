@@ -3,6 +3,8 @@
 import ctypes
 import os
 from collections import deque
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
 from specdec_cli.errors import SpecdecError
 
@@ -17,15 +19,27 @@ except (ImportError, OSError, RuntimeError, AttributeError) as error:
         raise KeyboardInterrupt from None
     raise SpecdecError(f"llama.cpp did not load ({error}). Rebuild it: {REINSTALL}") from error
 
-__all__ = ["REINSTALL", "llama_cpp", "take_errors"]
+__all__ = ["REINSTALL", "listeners", "listening", "llama_cpp", "take_errors"]
 
 _ERROR_LEVEL = 4  # From ggml.h; the binding's own table is out of date.
 _errors: deque[str] = deque(maxlen=8)
+listeners: list[Callable[[str], None]] = []  # Each is given the whole log.
 
 
 def _record(level: int, text: bytes, _user_data: ctypes.c_void_p) -> None:
     if level == _ERROR_LEVEL:
         _errors.append(text.decode(errors="replace").strip())
+    for listener in listeners:
+        listener(text.decode(errors="replace"))
+
+
+@contextmanager
+def listening(listener: Callable[[str], None]) -> Iterator[None]:
+    listeners.append(listener)
+    try:
+        yield
+    finally:
+        listeners.remove(listener)
 
 
 def take_errors() -> str:

@@ -67,4 +67,6 @@ class LoadedModel:
     def _probe(self, role: str, reporter: Reporter) -> Calibration:
         with reporter.task(f"Timing {self.weights.header.path.name}, once", PROBE_WORK) as advance:
             calibration = probe(self.model, role == "exact", advance)
-        return replace(calibration, costs=calibration.costs.with_every_width()) if role == "draft" else calibration
+        if role == "draft":
+            return replace(calibration, costs=calibration.costs.for_a_draft(can_pad=not self.model.is_recurrent))
+        return calibration

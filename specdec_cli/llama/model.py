@@ -53,9 +53,10 @@ class LlamaModel:
         self.weights = weights
         self.vocabulary_size = weights.vocabulary.size
         self.context_limit = context_limit
+        self.is_target = is_target
         self.is_recurrent = weights.is_recurrent and not mtp_head  # A hybrid's head has attention alone.
         self.max_leaves = 1 if self.is_recurrent else BRANCH_SEQUENCES
-        self.on_gpu = weights.device != "CPU"
+        self.on_gpu = weights.placement.offload.uses_gpu
         self.text: list[int] = []  # The committed tokens.
         self.reused = 0  # The tokens of the latest prompt that needed no pass.
         self.plan = RunPlan()
@@ -113,15 +114,30 @@ class LlamaModel:
         splits_freely = self.can_trim and not self.on_gpu and not self.weights.header.count("expert_count")
         return PROMPT_BLOCK if splits_freely else self._shape.batch_rows
 
+    @property
+    def cache_has_spilled(self) -> bool:
+        return self._context is not None and not self._context.shape.cache_on_gpu
+
     def reserve(self, tokens: int) -> None:
-        """Make room for a text of this length. The committed text moves over unchanged, without a pass."""
-        if self._context is not None and min(tokens, self.context_limit) + SPARE_CELLS <= self._context.cells:
+        """Make room for a text of this length. The committed text moves over unchanged, without a pass.
+
+        A cache that outgrows the GPU moves to main memory, and comes back for a much shorter text.
+        """
+        tokens, gpu_tokens = min(tokens, self.context_limit), self.weights.gpu_tokens
+        has_room = self._context is not None and tokens + SPARE_CELLS <= self._context.cells
+        if has_room and not (self.cache_has_spilled and 2 * max(tokens, self.length) <= gpu_tokens):
             return
         text = self.text
         state = self.context.save() if text else None
         self.close()  # First, so that the two caches never take memory at once.
-        cells = min(max(tokens, len(text) * 3 // 2), self.context_limit) + SPARE_CELLS
-        self._context = Context(self.weights, self._shape._replace(cells=cells))
+        room = min(max(tokens, len(text) * 3 // 2), self.context_limit)
+        if self.on_gpu and tokens <= gpu_tokens:
+            try:
+                self._context = Context(self.weights, self._shape._replace(cells=min(room, gpu_tokens) + SPARE_CELLS))
+            except SpecdecError:  # Another program may have taken the memory since the model was placed.
+                self.weights.gpu_tokens = tokens - 1
+        shape = self._shape._replace(cells=room + SPARE_CELLS, cache_on_gpu=not self.on_gpu)
+        self._context = self._context or Context(self.weights, shape)
         self.restore(text, state)
 
     def restore(self, text: Sequence[int], state: State | None) -> None:
@@ -134,7 +150,10 @@ class LlamaModel:
     def adopt(self, text: Sequence[int]) -> None:
         """Take sequence 0 of the context to hold `text`, and the others to be empty."""
         self.text, self._open_tokens, self._open_hidden = list(text), [], []
-        self._cache = (RecurrentCache if self.is_recurrent else AttentionCache)(self.context, len(text))
+        if self.is_recurrent:
+            self._cache = RecurrentCache(self.context, len(text))
+        else:
+            self._cache = AttentionCache(self.context, len(text), self.on_gpu, self.is_target)
 
     def rewind(self, length: int) -> None:
         """Keep a beginning of the text. A recurrent state must already stand at that length."""
@@ -184,7 +203,11 @@ class LlamaModel:
         self._open_tokens += padded
         assert len(self._open_tokens) <= MAX_OPEN_ROWS
         positions, sequences = self._cache.open([*parents, *range(last_row, last_row + padding)])
-        logits = self._decode(padded, positions, outputs + padding, sequences, hidden)
+        wanted = width if self.on_gpu and outputs else outputs + padding  # Passes of one width then share a graph.
+        logits = self._decode(padded, positions, wanted, sequences, hidden)[wanted - padding - outputs :]
+        if padding and not self.is_target and isinstance(self._cache, AttentionCache):  # Its tree goes on growing.
+            self._cache.drop_padding(padding)
+            del self._open_tokens[-padding:]
         if self.plan.follower:
             self._open_hidden.append(self.context.hidden_rows())
         return logits[:outputs]

@@ -1,7 +1,7 @@
 """A loaded GGUF: its weights and its vocabulary."""
 
-import ctypes
 import os
+import sys
 import time
 from dataclasses import dataclass
 
@@ -11,10 +11,8 @@ from specdec_cli.llama.cpu.kernel_choice import Kernels
 from specdec_cli.llama.gguf import long_rope
 from specdec_cli.llama.gguf.header import Header
 from specdec_cli.llama.library import llama_cpp, take_errors
-from specdec_cli.llama.placement import devices
+from specdec_cli.llama.placement.offload import ON_CPU, Offload
 from specdec_cli.llama.vocabulary import Vocabulary
-
-ALL_LAYERS = -1
 
 
 @dataclass(frozen=True)
@@ -22,7 +20,7 @@ class Placement:
     """Where and how a model runs. Each field can change its kernels, and so its costs and its rounding."""
 
     threads: int
-    gpu_layers: int = 0
+    offload: Offload = ON_CPU
     cache_type_k: str = "f16"
     cache_type_v: str = "f16"
     kernels: Kernels = "llama.cpp"
@@ -39,20 +37,19 @@ class Weights:
         """A dry run builds every structure, and reads no weights."""
         self.header = header
         self.placement = placement
+        self.has_head = load_mtp
+        self.gpu_tokens = sys.maxsize  # The longest text whose cache has room on the GPU.
         params = llama_cpp.llama_model_default_params()
-        params.n_gpu_layers = placement.gpu_layers
+        self._kept_alive = placement.offload.write_to(params)
         params.load_mtp = load_mtp
         params.use_extra_bufts = placement.kernels != "specdec"  # Ours read every type that llama.cpp would repack.
         if placement.rope_factors:
             params.kv_overrides = long_rope.metadata_overrides(header, placement.rope_factors)
-        no_devices = (ctypes.c_void_p * 1)()
-        if placement.gpu_layers == 0:
-            params.devices = ctypes.addressof(no_devices)  # Or else a GPU would still take the wide passes.
         if dry_run:
             params.no_alloc, params.load_mode = True, llama_cpp.LLAMA_LOAD_MODE_NONE
         take_errors()
         started = time.perf_counter()
-        if placement.gpu_layers == 0 and not dry_run:
+        if not placement.offload.uses_gpu and not dry_run:
             huge_pages.read_ahead(header.shards)
         handle = llama_cpp.llama_model_load_from_file(os.fsencode(header.path), params)
         self.load_seconds = time.perf_counter() - started
@@ -67,6 +64,7 @@ class Weights:
                 "The file may be newer than this llama.cpp, or made for another program: try another GGUF of the model."
             )
         self.handle = handle
+        self.device = placement.offload.describe(header.layers)
         self.vocabulary = Vocabulary(handle, header)
         self.trained_context: int = llama_cpp.llama_model_n_ctx_train(handle)
         self.is_recurrent = bool(llama_cpp.llama_model_is_recurrent(handle) or llama_cpp.llama_model_is_hybrid(handle))
@@ -75,16 +73,6 @@ class Weights:
         if llama_cpp.llama_model_has_encoder(handle) or llama_cpp.llama_model_is_diffusion(handle):
             self.close()
             raise SpecdecError(f"{header.path} is an encoder or diffusion model. Use a decoder-only language model.")
-
-    @property
-    def device(self) -> str:
-        """Where the layers are. The output layer counts as one, as it does for -ngl."""
-        layers = llama_cpp.llama_model_n_layer(self.handle) + 1
-        offloaded = layers if self.placement.gpu_layers < 0 else min(layers, self.placement.gpu_layers)
-        names = "+".join(gpu.name for gpu in devices.gpus()) if offloaded else ""
-        if not names:
-            return "CPU"
-        return names if offloaded == layers else f"{names} ({offloaded} of {layers} layers) and CPU"
 
     def close(self) -> None:
         llama_cpp.llama_model_free(self.handle)

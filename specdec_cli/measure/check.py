@@ -14,12 +14,13 @@ from specdec_cli.decoding.sampler import Sampler
 from specdec_cli.decoding.tree import Draft, History, Node, Room
 from specdec_cli.drafting.strategies import Plain
 from specdec_cli.engine import Engine, Request
-from specdec_cli.llama.placement.probe import GPU_PREFIX, ROUNDING_SHARE
+from specdec_cli.llama.placement.probe import ROUNDING_SHARE
 from specdec_cli.measure.bench.suite import filler
 from specdec_cli.measure.kernel_comparison import Comparison
 from specdec_cli.text.answer import Answer
 
 TOKENS = 48
+GPU_CACHE_STEP = 256  # Attention on a GPU changes with the cache's length, in steps of this many cells.
 LONGEST_WINDOW = 4096
 PROMPT = (
     "Repeat this, and then explain it: The tide rose, the tide fell, and the tide rose again before the ferry left."
@@ -35,7 +36,7 @@ class Finding(NamedTuple):
 def check_rollback(engine: Engine, settings: Settings) -> Finding:
     """Feeds one text twice: plainly, and among wrong guesses. It runs past a sliding window and a GPU's cache step."""
     weights = engine.target.weights
-    length = min(max(GPU_PREFIX, min(weights.window, LONGEST_WINDOW)) + TOKENS // 2, engine.context_limit - 1)
+    length = min(max(GPU_CACHE_STEP, min(weights.window, LONGEST_WINDOW)) + TOKENS // 2, engine.context_limit - 1)
     text = weights.vocabulary.with_bos(weights.vocabulary.tokenize(filler(length)))[:length]
     start = max(1, length - TOKENS)
 

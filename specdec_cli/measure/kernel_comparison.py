@@ -34,13 +34,15 @@ class Comparison(NamedTuple):
 
 def compare_kernels(header: Header, settings: Settings, placement: Placement, reporter: Reporter) -> Comparison | None:
     """None where ours cannot run, or were turned off. The model is loaded for each in turn, as repacking differs."""
-    if settings.kernels == "llama.cpp" or why_not_ours(placement.gpu_layers):
+    if settings.kernels == "llama.cpp" or why_not_ours(placement.offload):
         return None
     logits, timings = [], {}
     settings = replace(settings, cache_type_k="f16", cache_type_v="f16")  # A quantised cache would magnify rounding.
     with reporter.task("Comparing kernels", len(KERNELS)) as advance:
         for kernels in KERNELS:
-            wanted = place(header, replace(settings, kernels=kernels), placement.threads, 0, reporter.notice)
+            wanted = place(
+                header, replace(settings, kernels=kernels), placement.threads, placement.offload, reporter.notice
+            )
             with closing(load_weights(header, wanted, False, reporter.notice)) as weights:
                 if weights.placement != wanted:
                     return None

@@ -55,10 +55,11 @@ def _answer(line: bytes) -> dict[str, Any]:
 
 
 def serve(max_seconds: float, max_bytes: int) -> None:
-    with suppress(ImportError, ValueError):  # Windows has no such limit, and macOS may refuse it.
+    if sys.platform != "win32":  # Windows has no such limit,
         import resource
 
-        resource.setrlimit(resource.RLIMIT_AS, (max_bytes, max_bytes))
+        with suppress(ValueError):  # and macOS may refuse it.
+            resource.setrlimit(resource.RLIMIT_AS, (max_bytes, max_bytes))
     for line in sys.stdin.buffer:
         faulthandler.dump_traceback_later(max_seconds, exit=True)  # Unlike a Python timer, it ends a native call too.
         answer = _answer(line)

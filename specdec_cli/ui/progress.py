@@ -9,7 +9,7 @@ from time import monotonic
 from typing import TYPE_CHECKING
 
 from specdec_cli.reporting import Advance, Reporter
-from specdec_cli.ui.console import print_note, takes_escapes
+from specdec_cli.ui.console import print_error, print_note, send, takes_escapes
 
 if TYPE_CHECKING:
     from specdec_cli.ui.bars import Bars
@@ -56,6 +56,12 @@ class TerminalReporter(Reporter):
             self._erase()
             print_note(message)
             self._draw()
+
+    def last_words(self, message: str) -> None:
+        with self._lock:
+            self._erase()
+            send(sys.stderr, "\n" if self._show_in_answer else "")
+            print_error(message)
 
     @contextmanager
     def task(self, label: str, total: float) -> Iterator[Advance]:

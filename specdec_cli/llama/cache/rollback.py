@@ -34,11 +34,17 @@ class AttentionCache:
 
     Attention sums in cell order, so logits stay bit for bit the same only while the text's cells are in order.
     New rows fill the first free cells. A rejected cell that lies before a kept one is therefore parked, not freed.
+
+    A GPU rounds differently anyway, so nothing is parked there. Its passes are short enough for the building of a graph
+    to matter, and llama.cpp builds one whenever the number of sequences changes. So one leaf of a
+    target's tree, which is a single pass, takes as many as keep that number the same.
     """
 
-    def __init__(self, context: Context, length: int) -> None:
+    def __init__(self, context: Context, length: int, on_gpu: bool, is_target: bool) -> None:
         self.length = length
         self._context = context
+        self._on_gpu, self._is_target = on_gpu, is_target
+        self._last_shape = 0, 0  # The rows and the sequences of the latest pass that began a tree.
         self._parked = 0
         self._shared = [0] * BRANCH_SEQUENCES  # How much of the committed text each sequence already holds.
         self._parents: list[int] = []
@@ -56,7 +62,12 @@ class AttentionCache:
             self._parents.append(parent)
             self._positions.append(self._position(parent) + 1)
         sequences_of_row: list[list[int]] = [[] for _ in parents]
-        for leaf in sorted(set(range(first, len(self._parents))).difference(parents)):
+        leaves = sorted(set(range(first, len(self._parents))).difference(parents))
+        if self._on_gpu and self._is_target and not first:
+            rows, sequences = self._last_shape
+            leaves += leaves[-1:] * (sequences - len(leaves) if rows == len(parents) else 0)
+            self._last_shape = len(parents), len(leaves)
+        for leaf in leaves:
             new_rows, anchor = [], leaf
             while anchor >= first:
                 new_rows.append(anchor)
@@ -69,11 +80,12 @@ class AttentionCache:
         return self._positions[first:], sequences_of_row if len(self._tips) > 1 else None
 
     def commit(self, path: Sequence[int]) -> None:
-        if path and self._parked + path[-1] + 1 - len(path) > MAX_PARKED_CELLS:
+        parks = bool(path) and not self._on_gpu
+        if parks and self._parked + path[-1] + 1 - len(path) > MAX_PARKED_CELLS:
             path = [row for index, row in enumerate(path) if row == index]  # The rest is fed again, in order.
         context, start, end = self._context, self.length, self.length + len(path)
         winner = self._sequence_of_row[path[-1]] if path else 0
-        for row in set(range(path[-1] if path else 0)).difference(path):
+        for row in set(range(path[-1] if parks else 0)).difference(path):
             context.share(self._sequence_of_row[row], PARKING_SEQUENCE, self._positions[row], self._positions[row] + 1)
             self._parked += 1
         for sequence in range(len(self._tips)):
@@ -83,6 +95,14 @@ class AttentionCache:
             context.share(winner, 0, start, end)
         self.length = end
         self._parents, self._positions, self._sequence_of_row, self._tips = [], [], [], [COMMITTED]
+
+    def drop_padding(self, rows: int) -> None:
+        """Takes back the last open rows, which are a chain below the row before them."""
+        kept = len(self._parents) - rows
+        sequence = self._tips.index(len(self._parents) - 1)
+        self._context.cut(sequence, self._positions[kept])
+        self._tips[sequence] = kept - 1
+        del self._parents[kept:], self._positions[kept:], self._sequence_of_row[kept:]
 
     def _position(self, row: int) -> int:
         return self.length - 1 if row == COMMITTED else self._positions[row]

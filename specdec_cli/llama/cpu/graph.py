@@ -92,8 +92,10 @@ class _Pass:
 
     rewrites: Sequence[Rewrite] = ()
     error: Exception | None = None
-    graph_id: int | None = None  # llama.cpp runs the same graph again while the shape of its passes stays the same.
-    nodes: Integers = field(default_factory=lambda: np.empty(0, np.intp))
+    # The nodes to compute, by their graph's id. A pass is several graphs if other backends take parts of it,
+    # and llama.cpp runs the same ones again while the shape of its passes stays the same.
+    nodes: dict[int, Integers] = field(default_factory=dict)
+    is_first_graph: bool = True
 
 
 class Rewriter:
@@ -105,7 +107,7 @@ class Rewriter:
 
     def forget(self) -> None:
         """Have the next graph rewritten, even if it is the last one again."""
-        self._pass.graph_id = None
+        self._pass.nodes.clear()
 
     @contextmanager
     def applying(self, rewrites: Sequence[Rewrite]) -> Iterator[None]:
@@ -116,7 +118,7 @@ class Rewriter:
         with interrupts.deferred():
             if rewrites != self._pass.rewrites:
                 self.forget()
-            self._pass.rewrites, self._pass.error = rewrites, None
+            self._pass.rewrites, self._pass.error, self._pass.is_first_graph = rewrites, None, True
             self._backend.graph_compute = ctypes.cast(self._callback, c_void_p)
             try:
                 yield
@@ -129,13 +131,15 @@ class Rewriter:
 def _compute(current: _Pass, own_compute: Callable[[int, int], int], backend: int, address: int) -> int:
     try:
         graph = _Graph.from_buffer_copy(_Graph.from_address(address))
-        if not graph.uid or graph.uid != current.graph_id:
-            current.graph_id = None
-            current.nodes = memory(graph.nodes, graph.n_nodes * ctypes.sizeof(c_void_p)).view(np.intp)
+        if (nodes := current.nodes.get(graph.uid)) is None or not graph.uid:
+            if current.is_first_graph:
+                current.nodes.clear()
+            nodes = memory(graph.nodes, graph.n_nodes * ctypes.sizeof(c_void_p)).view(np.intp)
             for rewrite in current.rewrites:
-                current.nodes = rewrite(current.nodes)
-            current.graph_id = graph.uid
-        graph.n_nodes, graph.nodes = len(current.nodes), current.nodes.ctypes.data
+                nodes = rewrite(nodes)
+            current.nodes[graph.uid] = nodes
+        current.is_first_graph = False
+        graph.n_nodes, graph.nodes = len(nodes), nodes.ctypes.data
         return own_compute(backend, ctypes.addressof(graph))
     except Exception as error:
         current.error = error

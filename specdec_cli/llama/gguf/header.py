@@ -64,6 +64,11 @@ class Header:
         value = self.metadata.get(f"{self.architecture}.{key}")
         return value if isinstance(value, int) else 0
 
+    @property
+    def layers(self) -> int:
+        """With the output layer, as -ngl counts them."""
+        return self.count("block_count") + 1
+
     @cached_property
     def tokens(self) -> list[bytes]:
         key = self._tokens_key()

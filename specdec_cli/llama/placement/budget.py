@@ -1,79 +1,198 @@
-"""Decides, before anything loads, which layers go to the GPU."""
+"""Decides, before anything loads, which weights go to which GPU, and how long a text their caches can hold there."""
 
+import re
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
+import numpy as np
+from numpy.typing import NDArray
+
+from specdec_cli.errors import UsageError
+from specdec_cli.llama.gguf import heads
 from specdec_cli.llama.gguf.header import Header
 from specdec_cli.llama.library import REINSTALL
-from specdec_cli.llama.model import SNAPSHOTS
 from specdec_cli.llama.placement import devices
-from specdec_cli.llama.weights import ALL_LAYERS
+from specdec_cli.llama.placement.dry_run import Footprint, footprint_of
+from specdec_cli.llama.placement.offload import CPU, ON_CPU, Offload, Override, experts_on_cpu
+from specdec_cli.llama.weights import Placement
 
-WORKSPACE_BYTES = 512 << 20  # For one model's compute buffers.
+MARGIN_BYTES = 512 << 20  # Left free on each GPU, for the driver and the back end's own pools.
 BUDGETED_CONTEXT = 4096  # Tokens, unless -c says otherwise.
-_BYTES_PER_VALUE = {"f32": 4, "f16": 2, "bf16": 2, "q8_0": 1.07, "f8_e4m3": 1}  # The other types take at most 0.75.
-_WITH_SNAPSHOTS = ("nemotron_h", "nemotron_h_moe", "qwen35", "qwen35moe", "qwen4exp")  # Of those with `ssm` keys.
+ALL_LAYERS = -1
+
+Bytes = NDArray[np.float64]  # For each GPU.
 
 
-class Offload(NamedTuple):
-    target: int
-    drafts: int | None  # None if they must be left out.
+class Wishes(NamedTuple):
+    """What the user asked for. None leaves it to the free memory."""
+
+    target_layers: int | None = None
+    draft_layers: int | None = None
+    context: int | None = None
+    cache_types: tuple[str, str] = ("f16", "f16")
+    peers: tuple[str, ...] = ()
+    cpu_expert_layers: int = 0
+    overrides: tuple[tuple[str, str], ...] = ()  # A pattern, and a device's name.
+
+
+class Budget(NamedTuple):
+    target: Offload
+    drafts: list[Offload]
+    gpu_tokens: int = sys.maxsize  # The longest text whose caches all fit.
+
+
+class _Model:
+    """Its needs on the GPUs, under any offload."""
+
+    def __init__(self, header: Header, footprint: Footprint) -> None:
+        self.layers = header.layers
+        self._footprint = footprint
+        tensors = header.all_tensors
+        blocks = ((re.match(r"blk\.(\d+)\.", name), name) for name in tensors)
+        self._weights = [(int(block[1]), name, tensors[name].size) for block, name in blocks if block]
+        self._weights = [weight for weight in self._weights if weight[0] < self.layers]
+        # The embeddings stay on the CPU. Where they are the output layer too, the GPU gets a copy.
+        if output := tensors.get("output.weight") or tensors.get("token_embd.weight"):
+            self._weights.append((self.layers - 1, "output.weight", output.size))
+
+    def fit(self, wanted: Offload, layers: int, room: Bytes, tokens: int) -> Offload | None:
+        """Spreads the last `layers` in proportion to each GPU's room, as nearly as whole layers allow."""
+        sizes, pinned, spills, workspace = self._parts(wanted.overrides, layers, len(room), tokens)
+        if (pinned > room.clip(0)).any():
+            return None
+        room = (room - pinned - workspace).clip(0)
+        share = float(sizes.sum() / max(1, room.sum()))
+        while share <= 1:
+            share, counts = min(1, share * 1.02 + 1e-9), list[int]()
+            for limit in room * share:
+                counts.append(int(sizes[sum(counts) :].cumsum().searchsorted(limit, "right")) if limit else 0)
+            if sum(counts) == layers:
+                return wanted._replace(layers=tuple(counts), spills=spills)
+            if share == 1:
+                break
+        return None
+
+    def force(self, wanted: Offload, layers: int, room: Bytes, tokens: int) -> Offload:
+        """Whether it fits or not. GPUs with no room at all are passed over."""
+        layers = self.layers if layers == ALL_LAYERS else min(layers, self.layers)
+        boundless = np.where(np.isfinite(room), room.clip(1) * 2.0**50, 0)
+        offload = self.fit(wanted, layers, room, tokens) or self.fit(wanted, layers, boundless, tokens)
+        return offload if offload and layers else ON_CPU
+
+    def load(self, offload: Offload, gpus: int, tokens: int) -> Bytes:
+        if not offload.uses_gpu:
+            return np.zeros(gpus)
+        sizes, pinned, _, workspace = self._parts(offload.overrides, sum(offload.layers), gpus, tokens)
+        held = np.array([part.sum() for part in np.split(sizes, np.cumsum(offload.layers)[:-1])]) + pinned
+        loads: Bytes = held + workspace * (held > 0)
+        return loads
+
+    def _parts(
+        self, overrides: Sequence[Override], layers: int, gpus: int, tokens: int
+    ) -> tuple[Bytes, Bytes, bool, float]:
+        """Each offloaded layer's size, what overrides pin to each GPU, whether weights spill, and the workspace."""
+        sizes, workspace = self._footprint.at(tokens)
+        pinned, spilled, first = np.zeros(gpus), np.zeros(self.layers), self.layers - layers
+        for layer, name, size in self._weights:
+            device = next((device for pattern, device in overrides if re.search(pattern, name)), None)
+            if device == CPU or (device is None and layer < first):
+                spilled[layer] += size
+            elif device is None:
+                sizes[layer] += size
+            else:
+                pinned[device] += size
+        # For a prompt, a GPU borrows the CPU's weights, a layer at a time.
+        return sizes[first:], pinned, bool(spilled.any()), workspace + spilled.max()
 
 
 def plan_offload(
-    target: Header,
-    drafts: Sequence[Header],
-    asked: tuple[int | None, int | None],
-    context: int | None,
-    cache_types: tuple[str, str],
-    notice: Callable[[str], None],
-) -> Offload:
+    target: Header, has_head: bool, drafts: Sequence[Header], wishes: Wishes, notice: Callable[[str], None]
+) -> Budget:
     """What -ngl and -ngld ask for is done, whatever it takes. By default the target is served first."""
-    target_layers, draft_layers = asked[0], asked[0] if asked[1] is None else asked[1]
-    gpus = devices.gpus()
-    if not gpus:
-        if any(asked):
-            backend = "METAL" if sys.platform == "darwin" else "CUDA"
-            notice(
-                "llama.cpp sees no GPU, so the models run on the CPU. To build it for one: "
-                f'CMAKE_ARGS="-DGGML_{backend}=on" {REINSTALL}'
-            )
-        return Offload(0, 0)
+    gpus = devices.gpus(wishes.peers)
+    overrides = tuple((pattern, _index_of(name, gpus)) for pattern, name in wishes.overrides)
+    draft_layers = wishes.target_layers if wishes.draft_layers is None else wishes.draft_layers
+    if not gpus and (wishes.target_layers or draft_layers):
+        notice(
+            "llama.cpp sees no GPU, so the models run on the CPU. To build it for one: "
+            f'CMAKE_ARGS="-DGGML_{"METAL" if sys.platform == "darwin" else "CUDA"}=on" {REINSTALL}'
+        )
+    if not gpus or wishes.target_layers == draft_layers == 0:
+        return Budget(ON_CPU, [ON_CPU] * len(drafts))
 
-    def needed(header: Header, layers: int | None) -> float:
-        tokens = min(context or BUDGETED_CONTEXT, header.count("context_length") or BUDGETED_CONTEXT)
-        share = 1 if layers in (None, ALL_LAYERS) else min(1, (layers or 0) / (header.count("block_count") + 1))
-        caches = cache_bytes(header, tokens, cache_types) + state_bytes(header, header is target)
-        return share and share * (header.weight_bytes + caches) + WORKSPACE_BYTES
+    tokens = wishes.context or min(BUDGETED_CONTEXT, target.count("context_length") or BUDGETED_CONTEXT)
+    free = np.array([gpu.free_bytes - MARGIN_BYTES for gpu in gpus], float)
+    is_local, base = np.array([gpu.is_local for gpu in gpus]), Offload(peers=wishes.peers)
+    placed: list[tuple[_Model, Offload]] = []
 
-    for_target = needed(target, target_layers)
-    for_drafts = sum(needed(draft, draft_layers) for draft in drafts)
-    drafts_are_forced = asked[1] is not None
-    free = sum(gpu.free_bytes for gpu in gpus) - (for_drafts if drafts_are_forced else 0)
-    if target_layers is None:
-        target_layers = ALL_LAYERS
-        if for_target > free:
-            share = max(0, free - WORKSPACE_BYTES) / (for_target - WORKSPACE_BYTES)
-            target_layers = int(share * target.count("block_count"))
-            notice(f"Only {target_layers} of the target's layers fit on the GPU. -ngl overrides that.")
-    if not drafts_are_forced and for_drafts > max(0, free - for_target):
-        notice("The draft was left out: the GPU has no room for it beside the target. -ngld 0 runs it on the CPU.")
-        return Offload(target_layers, None)
-    return Offload(target_layers, ALL_LAYERS if draft_layers is None else draft_layers)
+    def measure(header: Header, is_target: bool, with_head: bool) -> _Model:
+        whole = base._replace(layers=(*[0] * (len(gpus) - 1), header.layers))
+        placement = replace(Placement(1, whole), cache_type_k=wishes.cache_types[0], cache_type_v=wishes.cache_types[1])
+        return _Model(header, footprint_of(header, placement, is_target, with_head))
+
+    def room(tokens: int) -> Bytes:
+        left: Bytes = free - sum(model.load(offload, len(gpus), tokens) for model, offload in placed)
+        return left
+
+    def place_draft(header: Header) -> Offload:
+        """On this machine, since its passes are many and short, and on one GPU."""
+        if not is_local.any() or draft_layers == 0:
+            return ON_CPU
+        model, local = measure(header, False, heads.is_head_only(header)), np.where(is_local, room(tokens), -np.inf)
+        layers = ALL_LAYERS if draft_layers is None else draft_layers
+        offload = model.force(base, layers, np.where(np.arange(len(gpus)) == local.argmax(), local, -np.inf), tokens)
+        if wishes.draft_layers is None and (model.load(offload, len(gpus), tokens) > local.clip(0)).any():
+            notice(f"{header.path.name} runs on the CPU: the GPU has no room for it. -ngld overrides that.")
+            return ON_CPU
+        placed.append((model, offload))
+        return offload
+
+    for_drafts = list(map(place_draft, drafts)) if wishes.draft_layers is not None else None
+    model = measure(target, True, has_head)
+    expert_layers = target.layers - 1 if target.count("expert_count") else 0
+    wanted = base._replace(overrides=overrides + experts_on_cpu(range(min(wishes.cpu_expert_layers, expert_layers))))
+    if wishes.target_layers is None:
+        for_target = _most_that_fits(model, wanted, expert_layers, room(tokens), tokens, notice)
+    else:
+        for_target = model.force(wanted, wishes.target_layers, room(tokens), tokens)
+    placed.append((model, for_target))
+    for_drafts = list(map(place_draft, drafts)) if for_drafts is None else for_drafts
+    left, per_token = room(tokens), room(tokens) - room(tokens + 1)
+    more_tokens = min(left[per_token > 0] / per_token[per_token > 0], default=sys.maxsize)
+    return Budget(for_target, for_drafts, tokens + max(0, int(more_tokens)))
 
 
-def cache_bytes(header: Header, tokens: int, cache_types: tuple[str, str]) -> float:
-    """On the high side where the header lists the KV heads layer by layer."""
-    heads = header.count("attention.head_count") or 1
-    layers = header.count("block_count") / (header.count("full_attention_interval") or 1)
-    head_width = header.count("attention.key_length") or header.count("embedding_length") // heads
-    values = layers * (header.count("attention.head_count_kv") or heads) * head_width
-    return tokens * values * sum(_BYTES_PER_VALUE.get(kind, 0.75) for kind in cache_types)
+def _most_that_fits(
+    model: _Model, wanted: Offload, expert_layers: int, room: Bytes, tokens: int, notice: Callable[[str], None]
+) -> Offload:
+    """Experts leave first: a token reads few of them, and all of everything else."""
+
+    def retreats() -> Iterator[tuple[int, int, str]]:
+        yield 0, model.layers, ""
+        for spilled in range(1, expert_layers + 1):
+            yield spilled, model.layers, f"The experts of {spilled} of the target's layers run on the CPU"
+        for layers in range(model.layers - 1, 0, -1):
+            yield expert_layers, layers, f"{model.layers - layers} of the target's layers run on the CPU"
+
+    for spilled, layers, message in retreats():
+        overrides = wanted.overrides + experts_on_cpu(range(spilled))
+        if offload := model.fit(wanted._replace(overrides=overrides, is_fitted=bool(message)), layers, room, tokens):
+            if message:
+                notice(f"{message}: the GPU has no room for them. -ngl overrides that.")
+            return offload
+    notice("The target runs on the CPU: the GPU has no room for it. -ngl overrides that.")
+    return ON_CPU
 
 
-def state_bytes(header: Header, is_target: bool) -> int:
-    """A recurrent state, which is as large for a short text as for a long one. Counts every layer as recurrent."""
-    values = header.count("ssm.inner_size") * (header.count("ssm.state_size") + header.count("ssm.conv_kernel"))
-    copies = 1 + SNAPSHOTS if is_target and header.architecture in _WITH_SNAPSHOTS else 1
-    return 4 * header.count("block_count") * values * copies
+def _index_of(name: str, gpus: Sequence[devices.Gpu]) -> int:
+    """llama.cpp writes a peer's device as RPC0[HOST:PORT], counting from 0 on each peer."""
+    indices = {"CPU": CPU} | {gpu.name: index for index, gpu in enumerate(gpus)}
+    spellings = {known.lower(): index for known, index in indices.items()}
+    for index, gpu in enumerate(gpus):
+        on_peer = [other.description for other in gpus[:index]].count(gpu.description)
+        spellings[f"rpc{on_peer}[{gpu.description}]".lower()] = index
+    if name.lower() not in spellings:
+        raise UsageError(f"--override-tensor names the device {name}. Use one of those here: {', '.join(indices)}.")
+    return spellings[name.lower()]

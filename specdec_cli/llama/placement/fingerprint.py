@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+from dataclasses import replace
 
 from specdec_cli import __version__
 from specdec_cli.llama import ggml
@@ -18,7 +19,7 @@ def fingerprint(header: Header, placement: Placement) -> str:
     files = [path.stat() for path in (*header.shards, *ggml.library_files())]
     facts = (
         [(file.st_ino, file.st_size, file.st_mtime_ns, file.st_ctime_ns) for file in files],
-        placement,
+        replace(placement, offload=placement.offload.lasting_part),
         sorted(item for item in os.environ.items() if _changes_passes(item[0])),
         placement.kernels == "specdec" and host_catalogue().key,
         devices.cpu_name(),

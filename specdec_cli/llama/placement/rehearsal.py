@@ -16,6 +16,7 @@ from specdec_cli.kernels.catalogue import WrongKernelError
 from specdec_cli.llama.context import Context, ContextShape
 from specdec_cli.llama.gguf import heads
 from specdec_cli.llama.gguf.header import Header
+from specdec_cli.llama.placement.offload import Offload
 from specdec_cli.llama.placement.probe import agree_up_to_rounding, sample_tokens
 from specdec_cli.llama.weights import Placement, Weights
 from specdec_cli.system.processes import python_command
@@ -46,7 +47,7 @@ def _in_child(path: Path, placement: Placement, mtp_head: bool) -> str | None:
 
 
 def _main(path: str, fields: dict[str, Any], mtp_head: bool) -> None:
-    placement = Placement(**fields)
+    placement = replace(Placement(**fields), offload=Offload(*fields["offload"]))
     try:
         header = Header(Path(path))
         if placement.kernels == "llama.cpp":
@@ -68,12 +69,11 @@ def _first_passes(weights: Weights, mtp_head: bool, rewritten: bool) -> Logits:
     """One of several rows, and one of a single row."""
     tokens, logits = sample_tokens(weights.vocabulary, ROWS), []
     hidden = np.random.default_rng(0).standard_normal((ROWS, weights.hidden_size), np.float32)
+    by_head = rewritten and not weights.placement.offload.uses_gpu
     with closing(Context(weights, ContextShape(cells=256, batch_rows=64, sequences=1, mtp_head=mtp_head))) as context:
         if not rewritten:
             context.lowering = None
         for rows in (range(ROWS - 1), range(ROWS - 1, ROWS)):
             inputs = hidden[rows] if mtp_head else None
-            logits.append(
-                context.decode([tokens[row] for row in rows], rows, len(rows), None, inputs, rewritten).copy()
-            )
+            logits.append(context.decode([tokens[row] for row in rows], rows, len(rows), None, inputs, by_head).copy())
     return np.concatenate(logits)

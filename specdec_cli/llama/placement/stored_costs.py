@@ -8,7 +8,7 @@ from specdec_cli.decoding.costs import CostTable
 from specdec_cli.llama.placement.probe import Calibration
 from specdec_cli.system.storage import cache_folder, read_checked, write_checked
 
-_FORMAT = 2  # Part of the name, so that a file in another format is never read.
+_FORMAT = 3  # Part of the name, so that a file in another format is never read.
 _FLAGS = ("bit_exact", "by_head", "covered")
 
 
@@ -62,7 +62,7 @@ def load_calibration(path: Path) -> Calibration | None:
     stored = json.loads(contents)
     base = {width: seconds for width, seconds, _ in stored["widths"]}
     evidence = {width: timings for width, _, timings in stored["widths"]}
-    costs = CostTable(base, tuple(stored["growth"]), evidence, stored["prompt_share"])
+    costs = CostTable(base, tuple(stored["growth"]), evidence, stored["prompt_share"], stored["change"])
     return Calibration(costs, **{key: stored[key] for key in _FLAGS})
 
 
@@ -71,6 +71,7 @@ def save_calibration(path: Path, calibration: Calibration) -> None:
     stored = {
         "widths": [(width, seconds, costs.evidence(width)) for width, seconds in costs.base.items()],
         "growth": costs.growth,
+        "change": costs.change,
         "prompt_share": costs.prompt_share,
         **{key: getattr(calibration, key) for key in _FLAGS},
     }

@@ -36,4 +36,6 @@ def generate_command(wanted: Settings, profile: str | None, names_model: bool) -
 def _flag(key: str, value: Any) -> list[str]:
     if isinstance(value, bool):
         return [flag_name(key if value else f"no_{key}")]
+    if isinstance(value, tuple):
+        value = ",".join(item if isinstance(item, str) else "=".join(item) for item in value)
     return [_SHORT_FLAGS.get(key, flag_name(key)), json.dumps(value) if isinstance(value, dict) else str(value)]

@@ -13,15 +13,19 @@ import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, closing, contextmanager, suppress
 from dataclasses import dataclass
+from functools import partial
 from http.client import HTTPConnection, HTTPException
 from itertools import pairwise
 from pathlib import Path
 from time import perf_counter, sleep
 from typing import Any, NamedTuple
 
+import psutil
+
 from specdec_cli.drafting.drafter import LoadedDraft
 from specdec_cli.engine import SAMPLER_SETTINGS
 from specdec_cli.errors import SpecdecError
+from specdec_cli.llama.placement import threads
 from specdec_cli.measure.bench.arms import distinct_names
 from specdec_cli.measure.bench.runs import EngineRunner, Job, Run
 
@@ -55,6 +59,7 @@ class Peer:
             "n_predict": job.max_tokens,
             "temperature": sampler.temp,
             "seed": job.seed % (2**32 - 1),
+            "repeat_last_n": min(sampler.repeat_last_n, self._course.context),  # It allocates that many.
             "stop": request.options.stop,
             "cache_prompt": self._course.reuses_prompts,
             "return_tokens": True,
@@ -85,7 +90,9 @@ def start_peers(program: Path, more_arguments: Sequence[str], course: Course) ->
     """Its plain decoding, its default way to draft with what there is, and one server for each of `more_arguments`."""
     draft = course.draft
     kind = draft.llama_server_type if draft else "ngram-simple"
-    arms = list(dict.fromkeys(tuple(shlex.split(text)) for text in ("", f"--spec-type {kind}", *more_arguments)))
+    # A peer serves one client, so under --rpc each server needs arguments that name its own.
+    usual = () if course.baseline.arm.settings.rpc else ("", f"--spec-type {kind}")
+    arms = list(dict.fromkeys(tuple(shlex.split(text)) for text in (*usual, *more_arguments)))
     # Without folders, because a report gets pasted in public.
     names = distinct_names([" ".join(Path(word).name for word in words) or "plain" for words in arms])
     for name, words in zip(names, arms, strict=True):
@@ -93,18 +100,25 @@ def start_peers(program: Path, more_arguments: Sequence[str], course: Course) ->
 
 
 def _shared_arguments(course: Course, own: Sequence[str]) -> list[str]:
-    def layers(count: int) -> int | str:
-        return "all" if count < 0 else count
+    """Threads and layers are passed on only if the user chose them. Otherwise the server makes its own choices."""
 
-    target, draft = course.baseline.engine.target.weights, course.draft
-    placement = target.placement
-    words: list[Any] = ["-m", target.header.path, "-c", course.context, "-np", 1, "--cache-ram", 0]
-    words += ["-t", placement.threads, "-ngl", layers(placement.gpu_layers)]
-    words += ["-ctk", placement.cache_type_k, "-ctv", placement.cache_type_v]
-    wants_draft = any("draft-" in kinds for flag, kinds in pairwise(own) if flag == "--spec-type")
-    if wants_draft and draft and draft.weights is not target:
-        words += ["-md", draft.weights.header.path, "-ngld", layers(draft.weights.placement.gpu_layers)]
-    return list(map(str, words))
+    def layers(count: int | None) -> int | str | None:
+        return "all" if count == -1 else count
+
+    settings, target, draft = course.baseline.arm.settings, course.baseline.engine.target.weights, course.draft
+    flags: dict[str, Any] = {"-m": target.header.path, "-c": course.context, "-np": 1, "--cache-ram": 0}
+    flags |= {"-ctk": settings.cache_type_k, "-ctv": settings.cache_type_v, "-ngl": layers(settings.gpu_layers)}
+    # The server knows nothing of an affinity mask or a quota, and one thread too many would cripple it.
+    if settings.threads or threads.usable_cpus() < (os.cpu_count() or 1):
+        flags["-t"] = target.placement.threads
+    flags["-ot"] = ",".join(map("=".join, settings.override_tensor)) or None
+    flags["-ncmoe"] = target.header.layers if settings.cpu_moe else settings.n_cpu_moe or None
+    if any("draft-" in kinds for flag, kinds in pairwise(own) if flag == "--spec-type"):
+        flags |= {"-ctkd": settings.cache_type_k, "-ctvd": settings.cache_type_v}
+        if draft and draft.weights is not target:
+            asked = settings.gpu_layers if settings.gpu_layers_draft is None else settings.gpu_layers_draft
+            flags |= {"-md": draft.weights.header.path, "-ngld": layers(asked)}
+    return [str(word) for flag, value in flags.items() if value is not None for word in (flag, value)]
 
 
 @contextmanager
@@ -133,7 +147,9 @@ def _start(name: str, command: Sequence[str], course: Course) -> Iterator[Peer]:
 
 @contextmanager
 def _running(command: Sequence[str], environment: dict[str, str], log: int) -> Iterator[subprocess.Popen[bytes]]:
-    prctl = ctypes.CDLL(None).prctl if sys.platform == "linux" else None  # There, even kill -9 takes the server along.
+    die_with_us = None
+    if sys.platform == "linux":  # There, even kill -9 takes the server along.
+        die_with_us = partial(ctypes.CDLL(None).prctl, _PR_SET_PDEATHSIG, signal.SIGKILL)
     try:
         process = subprocess.Popen(
             command,
@@ -142,13 +158,21 @@ def _running(command: Sequence[str], environment: dict[str, str], log: int) -> I
             stdout=log,
             stderr=log,
             start_new_session=True,  # Ctrl-C is ours to handle.
-            preexec_fn=(lambda: prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)) if prctl else None,
+            preexec_fn=die_with_us,
         )
     except OSError as error:
         raise SpecdecError(f"Cannot run {command[0]} ({error.strerror}). Give the path of llama-server.") from None
     try:
         yield process
     finally:
-        with suppress(ProcessLookupError):
-            os.killpg(process.pid, signal.SIGKILL)  # The path may be a script that starts the server.
+        _kill_with_children(process.pid)  # The path may be a script that starts the server.
         process.wait()
+
+
+def _kill_with_children(pid: int) -> None:
+    with suppress(ProcessLookupError, psutil.NoSuchProcess):
+        if sys.platform == "win32":
+            for process in (*psutil.Process(pid).children(recursive=True), psutil.Process(pid)):
+                process.kill()
+        else:
+            os.killpg(pid, signal.SIGKILL)

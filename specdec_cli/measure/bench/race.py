@@ -105,9 +105,7 @@ class Race:
         engine, plan = self._engine, self._plan
         calibration = engine.calibration(plan.arms[0].settings, self._silent)
         widths = calibration.costs.widths
-        # The GPU may have had no room for the draft, and the engine has said so.
-        runnable = [arm for arm in plan.arms if engine.can_run(arm.settings)] or plan.arms
-        arms = with_baseline(runnable, pads_single_rows=widths[0] > 1)
+        arms = with_baseline(plan.arms, pads_single_rows=widths[0] > 1)
         if plan.weighs_fast_math and widths[-1] < engine.target.model.max_width:
             arms += [arm.with_fast_math() for arm in arms if arm.settings.method == "auto"][:1]
         for arm in arms:

@@ -15,12 +15,11 @@ from specdec_cli.decoding.stats import Stats
 from specdec_cli.drafting.drafter import Drafting
 from specdec_cli.drafting.kinds import kind_of
 from specdec_cli.drafting.text_draft import LoadedTextDraft
-from specdec_cli.engine import Engine, Request, Result, place
+from specdec_cli.engine import Engine, Request, Result, budget_for, place
 from specdec_cli.errors import SpecdecError, UsageError
 from specdec_cli.llama.gguf.header import Header
 from specdec_cli.llama.loaded import LoadedModel, RunContext, load_weights
 from specdec_cli.llama.model import LlamaModel
-from specdec_cli.llama.placement.budget import plan_offload
 from specdec_cli.llama.weights import Placement, Weights
 from specdec_cli.measure.bench.suite import Case
 from specdec_cli.measure.pair.screening import Candidate, Screened
@@ -87,12 +86,8 @@ def listen_to_draft(
     target: Header, draft: Header, sample: Sample, settings: Settings, reporter: Reporter
 ) -> tuple[list[Recording], Machine]:
     """The recordings with this draft's forecasts, and how it runs."""
-    asked = settings.gpu_layers, settings.gpu_layers_draft
-    cache_types = settings.cache_type_k, settings.cache_type_v
-    layers = plan_offload(target, [draft], asked, settings.ctx_size, cache_types, lambda message: None).drafts
-    if layers is None:
-        raise SpecdecError("the GPU has no room for it beside the target. Pass -ngld 0, here and to generate")
-    placement = place(draft, settings, sample.placement.threads, layers, reporter.notice)
+    offload = budget_for(target, False, [draft], settings, lambda message: None).drafts[0]
+    placement = place(draft, settings, sample.placement.threads, offload, reporter.notice)
     with closing(load_weights(draft, placement, False, reporter.notice)) as weights:
         if kind_of(target, draft) is LoadedTextDraft:
             return _listen_through_text(target, weights, sample, reporter)
