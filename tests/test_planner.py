@@ -10,6 +10,7 @@ import pytest
 from specdec_cli.config.options import Settings
 from specdec_cli.decoding.costs import CostTable
 from specdec_cli.decoding.tree import Distribution
+from specdec_cli.drafting import width_keeper
 from specdec_cli.drafting.planner import Planner
 from specdec_cli.measure.pair.simulation import Recording, simulate
 from tools.curves import CURVES, machines
@@ -48,6 +49,15 @@ def branches(draft):
 
 def scaled(costs, factors):
     return CostTable({width: seconds * factors(width) for width, seconds in costs.base.items()}, costs.growth)
+
+
+def test_where_a_change_of_width_is_dear_the_width_seldom_changes(drafts, monkeypatch):
+    recordings = [prose(seed=seed) for seed in range(3)]
+    kept = np.mean(speedups(recordings, "auto", "cuda"))
+    assert np.mean(np.diff([draft.min_width for draft in drafts]) != 0) < 0.15
+    assert machines("cuda")[1].costs.widths[0] == 2 and machines("q4")[1].costs.widths[0] == 1
+    monkeypatch.setattr(width_keeper, "CHANGES_PER_MOVE", 0)
+    assert kept > 1.02 * np.mean(speedups(recordings, "auto", "cuda"))
 
 
 @pytest.mark.parametrize("curve", CURVES)

@@ -25,17 +25,25 @@ CURVES = {
         _LLAMA_CPP_DRAFT,
     ),
     "q8-slow-memory": ({1: 90, 2: 121, 3: 136, 4: 156, 6: 252, 8: 214, 16: 381}, _LLAMA_CPP_DRAFT),
+    "cuda": ({1: 13, 2: 14, 3: 15.5, 4: 17, 5: 19, 6: 21, 8: 25, 12: 20, 16: 20.5, 32: 23}, _GPU_DRAFT),
     # Made up.
     "flat": ({rows: 20 + 0.1 * rows for rows in WIDTHS}, _GPU_DRAFT),
     "cliff": ({rows: 20 + 0.1 * rows + 45 * (rows > 8) for rows in WIDTHS}, _GPU_DRAFT),
     "steep": ({rows: 5 + 35 * rows for rows in WIDTHS}, _LLAMA_CPP_DRAFT),
 }
 
+CHANGES = {"cuda": ((2.0, 4.0), (1.0, 1.5))}  # Of width, for the target and for the draft.
+
 
 def machines(curve: str) -> tuple[Machine, Machine]:
     """As they stand after some use: every width has been timed."""
     target, draft = (
-        CostTable({rows: ms / 1000 for rows, ms in table.items()}, (0, 0), dict.fromkeys(table, MAX_EVIDENCE))
-        for table in CURVES[curve]
+        CostTable(
+            {rows: ms / 1000 for rows, ms in table.items()},
+            (0, 0),
+            dict.fromkeys(table, MAX_EVIDENCE),
+            change=[ms / 1000 for ms in change],
+        )
+        for table, change in zip(CURVES[curve], CHANGES.get(curve, ((), ())), strict=True)
     )
     return Machine(target), Machine(draft.for_a_draft(can_pad=True))

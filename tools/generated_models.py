@@ -33,10 +33,11 @@ class Shape(NamedTuple):
     type: Type
 
 
-# The vocabulary, the target and the draft. These follow Llama 3 8B with 1B, and Qwen2.5 32B with a 1B.
+# The vocabulary, the target and the draft. The targets follow Llama 3 and Qwen2.5, and the draft Llama 3.2 1B.
 SIZES = {
     "small": (8192, Shape(8, 1024, 2048, 8, 2, Type.Q4_K), Shape(2, 1024, 1024, 8, 2, Type.Q8_0)),
     "8b": (128256, Shape(32, 4096, 14336, 32, 8, Type.Q4_K), Shape(16, 2048, 8192, 32, 8, Type.Q8_0)),
+    "14b": (152064, Shape(48, 5120, 13824, 40, 8, Type.Q4_K), Shape(16, 2048, 8192, 32, 8, Type.Q8_0)),
     "32b": (152064, Shape(64, 5120, 27648, 40, 8, Type.Q4_K), Shape(16, 2048, 8192, 32, 8, Type.Q8_0)),
 }
 

@@ -146,7 +146,19 @@ class Steps:
             f"--spec-type draft-simple --spec-draft-n-max {length} --spec-draft-p-min 0" for length in (2, 4, 7)
         ]
         flags = ["--llama-server", self._work / "built/llama_cpp/lib/llama-server", "--time", self._options.seconds]
-        flags += ["--strategies", "auto", "--repeats", 1, "-n", 192, "--temp", self._options.temp, "--markdown"]
+        flags += [
+            "-ngl",
+            -1,
+            "--strategies",
+            "auto",
+            "--repeats",
+            1,
+            "-n",
+            192,
+            "--temp",
+            self._options.temp,
+            "--markdown",
+        ]
         flags += [f"--server-args={setting}" for setting in settings]
         log = f"race-{self._options.size}-{self._options.temp}.md"
         self._python("-m", "specdec_cli", "bench", *self._models(), *flags, log=log)
@@ -187,7 +199,7 @@ def main() -> None:
     parser.add_argument("--work", type=absolute, default=Path.home() / ".cache/specdec-gpu", help="kept between steps")
     parser.add_argument("--out", type=absolute, default=PROJECT / "build/gpu", help="the results")
     parser.add_argument("--seconds", type=int, default=480, help="for compiling, and for a race")
-    parser.add_argument("--size", default="32b", help="of the generated target: small, 8b or 32b")
+    parser.add_argument("--size", default="14b", help="of the generated target: small, 8b, 14b or 32b")
     parser.add_argument("--temp", type=float, default=0)
     parser.add_argument("--cpu", action="store_true", help="build without CUDA, as a rehearsal")
     options = parser.parse_args()

@@ -91,7 +91,7 @@ def speedups(
         / simulate(
             one,
             settings,
-            target._replace(believed=CostTable(believed, (0, 0), evidence)),
+            target._replace(believed=CostTable(believed, (0, 0), evidence, change=target.costs.change)),
             draft if uses_draft else None,
             slowdown,
         ).decode_seconds

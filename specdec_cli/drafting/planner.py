@@ -203,10 +203,10 @@ class Planner:
         further_steps = np.arange(steps) + WASTED_STEPS
         values = prices.values(chains)[:, depth:] - prices.of_draft_rows(draft.costs, 1) * further_steps
         without = max(0.0, float(prices.values(np.array(alternative)).max())) if alternative else 0.0
-        best = values.argmax(axis=1)
-        gains = values[np.arange(len(values)), best] - without
-        accepted = chains.cumsum(axis=1)[np.arange(len(values)), depth + best]
-        return float(np.maximum(gains, 0).mean()), 1 + float((accepted * (gains > 0)).mean())
+        rows, best = np.arange(len(values)), values.argmax(axis=1)
+        gains, accepted = values[rows, best] - without, chains.cumsum(axis=1)[rows, depth + best]
+        pays = gains > 0
+        return float(gains @ pays) / len(rows), 1 + float(accepted @ pays) / len(rows)
 
 
 def _forecast_price(draft: Drafter, paths: Sequence[Path], prices: Prices) -> float:

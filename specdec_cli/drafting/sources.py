@@ -35,6 +35,7 @@ class Sources:
         self._prediction = prediction
         self._guide = guide
         self._evidence: dict[Path, Evidence] = {}
+        self._guesses: dict[tuple[Path, bool], list[Guess]] = {}  # This round's, with the draft's view and without.
         self._recent_matches: deque[Match | None] = deque(maxlen=AUDITED_TOKENS + 1)
 
     @cached_property
@@ -51,12 +52,15 @@ class Sources:
             self.chances.learn(Evidence(match, proposal and proposal.ranked, forced), token)
             self._recent_matches.append(match)
             self.lookup.add(token)
-        self._text, self._length, self._evidence = text, len(text), {}
+        self._text, self._length, self._evidence, self._guesses = text, len(text), {}, {}
         for model in filter(None, (self.draft, self.stage)):
             model.follow(text)
 
     def guesses(self, path: Path, ask_draft: bool = True) -> list[Guess]:
         """What the sources already know; runs no model. An end token is no use as a guess: nothing follows it."""
+        proposal = self.draft.proposals.get(path) if self.draft and ask_draft else None
+        if (known := self._guesses.get((path, proposal is None))) is not None:
+            return known
         constraint = self._guide.at(History(self._text, self._length, path)) if self._guide else None
         if path not in self._evidence:
             forced = self._evidence[path[:-1]].forced if path and path[:-1] in self._evidence else ()
@@ -68,9 +72,10 @@ class Sources:
             if match and self._guide and not self._guide.at(History(self._text, self._length, (*path, match.token))):
                 match = None
             self._evidence[path] = Evidence(match, None, forced)
-        proposal = self.draft.proposals.get(path) if self.draft and ask_draft else None
         evidence = self._evidence[path]._replace(ranked=proposal.ranked) if proposal else self._evidence[path]
-        return [guess for guess in self.chances.guesses(evidence) if not self.is_end(guess.token)]
+        guesses = [guess for guess in self.chances.guesses(evidence) if not self.is_end(guess.token)]
+        self._guesses[path, proposal is None] = guesses
+        return guesses
 
     def grow(self, node: Node, min_probability: float, max_depth: int, ask_draft: bool = True) -> None:
         """Replace what is below the node with every known guess of at least this path probability."""

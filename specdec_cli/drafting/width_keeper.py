@@ -5,7 +5,7 @@ from itertools import accumulate
 
 from specdec_cli.decoding.timed_model import TimedModel
 
-CHANGES_PER_MOVE = 2  # Most moves are undone later.
+CHANGES_PER_MOVE = 1.5  # Many moves are undone later.
 
 
 class WidthKeeper:

@@ -132,6 +132,7 @@ class _CostedModel:
         self._clock = clock
         self._slowdown = slowdown
         self._pass_ends = [0]
+        self._width, self._unpaid_change = 0, list[float]()
 
     def unread(self, prompt: Sequence[int]) -> int:
         return len(prompt)
@@ -143,6 +144,9 @@ class _CostedModel:
 
     def extend(self, tokens: Sequence[int], parents: Sequence[int], width: int, outputs: int) -> Logits:
         self._clock.now += self._costs.seconds(self.length)[self._costs.widths.index(width)] * self._slowdown()
+        if width != self._width:
+            self._width, self._unpaid_change = width, list(self._costs.change)
+        self._clock.now += self._unpaid_change.pop(0) if self._unpaid_change else 0
         self._pass_ends.append(self._pass_ends[-1] + width)
         return np.zeros((outputs, 1), np.float32)
 
