@@ -134,7 +134,7 @@ def test_the_command_gives_the_arms_settings_over_a_profile(tmp_path, changes, f
     [
         ({"strategy": "auto"}, ""),
         ({"strategy": "plain", "model_draft": None, "draft_max": 4}, "--strategy plain"),
-        ({"strategy": "auto", "model_draft": None}, "-m {model}"),
+        ({"strategy": "auto", "model_draft": None}, "-m {model} --no-draft"),
     ],
 )
 def test_the_default_profile_needs_no_flags(changes, flags):
@@ -143,7 +143,8 @@ def test_the_default_profile_needs_no_flags(changes, flags):
 
 
 def test_markdown_keeps_names_as_text_and_folders_out(report, models):
-    *body, command = document.markdown(bench_blocks(report)).split("\n")
+    body = document.markdown(bench_blocks(report)).split("\n")
+    command = body.pop(2)
     text = "\n".join(body)
     assert command.startswith("    specdec generate -m ")
     assert str(models[0].parent) not in text
@@ -162,7 +163,8 @@ def test_a_terminal_gets_every_figure_within_its_width(report, capsys, monkeypat
     monkeypatch.setattr(document, "make_console", lambda: console)
     monkeypatch.setattr(document, "is_terminal", lambda stream: True)
     document.show(bench_blocks(report))
-    *lines, _command = (text := capsys.readouterr().out).splitlines()
+    text = capsys.readouterr().out
+    lines = [line for line in text.splitlines() if not line.startswith("  specdec generate")]  # That is never wrapped.
     assert max(map(len, lines)) <= width
     assert not any(line.endswith(" ") for line in lines if "  " in line)
     assert "\x1b" not in text and "…" not in text

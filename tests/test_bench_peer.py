@@ -1,12 +1,14 @@
 """Racing a llama-server, played by a script."""
 
 import json
+import os
 import shlex
 import signal
 import subprocess
 import sys
 import time
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
 import psutil
@@ -14,6 +16,7 @@ import pytest
 
 from specdec_cli.engine import Engine, Request
 from specdec_cli.errors import SpecdecError
+from specdec_cli.llama.placement import threads
 from specdec_cli.measure.bench.arms import Choices
 from specdec_cli.reporting import Reporter
 from tests.racing import CASES, by_name, race
@@ -128,3 +131,14 @@ def test_a_signal_stops_every_server(settings, servers, tmp_path, stop, status):
     assert servers.are_stopped()
     if stop == signal.SIGINT:
         assert (json.loads(out)["ended_by"], json.loads(out)["prompts"]) == ("interrupt", 2)
+
+
+def test_servers_make_their_own_choices_and_allocate_no_more_history_than_the_context(settings, servers, monkeypatch):
+    monkeypatch.setattr(os, "cpu_count", threads.usable_cpus)
+    changes = {"threads": None, "cache_type_k": "bf16", "repeat_penalty": 1.1, "repeat_last_n": 2**31 - 1}
+    race(replace(settings, **changes), Choices(["auto"]), server=servers.program)
+    for start, *requests in servers.given():
+        flags = dict(zip(start["arguments"][::2], start["arguments"][1::2], strict=True))
+        assert flags.keys().isdisjoint(["-t", "-ngl", "-ngld"])
+        assert flags.get("-ctkd") == ("bf16" if "-md" in flags else None)
+        assert {request["repeat_last_n"] for request in requests} == {int(flags["-c"])}

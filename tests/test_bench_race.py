@@ -130,15 +130,15 @@ def test_ctrl_c_reports_what_has_finished(settings, script):
 def test_a_loss_leads_the_report_and_plain_is_advised(settings, script):
     script.result = lambda name: made_up_run({"baseline": 10, "plain": 10, "fixed": 12.5}[name])
     text = markdown(bench_blocks(race(settings, Choices(["plain", "fixed"]))))
-    assert text.startswith("**fixed: 0.80x (0.80 to 0.80) plain decoding, slower.**")
-    assert text.endswith(f"    specdec generate -m {settings.model} --threads 1 --strategy plain")
+    assert text.startswith("**Speculation ran at only 0.80x the speed of plain decoding")
+    assert text.split("\n")[2] == f"    specdec generate -m {settings.model} --threads 1 --strategy plain"
 
 
 def test_an_arm_whose_answers_are_one_token_long_gets_no_speed(settings, script):
     script.result = lambda name: made_up_run(0, tokens=[1]) if name == "fixed" else made_up_run(10)
     report = race(settings, Choices(["fixed"]))
     assert (by_name(report)["fixed"]["speedup"], report["advice"]["arm"]) == (None, "baseline")
-    assert markdown(bench_blocks(report)).startswith("**fixed: n/a plain decoding, too short to time.**")
+    assert "fixed: n/a plain decoding, too short to time." in markdown(bench_blocks(report))
 
 
 def test_a_model_with_few_exact_widths_is_also_timed_with_fast_math(settings, script, monkeypatch):

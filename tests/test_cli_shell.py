@@ -66,7 +66,7 @@ def test_markup_and_escapes_in_the_answer_stay_text(run, models):
     with on_terminal(*flags, env={"NO_COLOR": "1"}) as session:
         assert session.finish() == 0
     assert session.text.splitlines()[0] == r"[bold]:smile:\x1b[2J<|im_end|>"
-    assert b"drafts accepted" in session.output
+    assert b"strategy auto" in session.output
     assert b"\x1b[0m" not in session.output
 
 
