@@ -11,7 +11,7 @@ import pytest
 from specdec_cli.decoding.model import COMMITTED
 from specdec_cli.engine import Engine
 from specdec_cli.errors import UsageError
-from specdec_cli.llama import ggml
+from specdec_cli.llama import ggml, library
 from specdec_cli.llama.cpu import graph
 from specdec_cli.llama.gguf.header import Header
 from specdec_cli.llama.library import REINSTALL, llama_cpp
@@ -153,6 +153,20 @@ def test_a_cache_that_outgrows_the_gpu_moves_to_main_memory_and_back(tiny, gpu, 
         moved = model.extend([65], [COMMITTED], 1, 1).copy()
         assert not answer(engine, replace(settings, max_tokens=4), "Hi").stats.notices
         assert agree_up_to_rounding(moved, model.prefill([*text, 65], lambda amount: None)[None])
+
+
+def test_a_cache_that_cannot_be_allocated_goes_to_main_memory(tiny, gpu, monkeypatch):
+    make = llama_cpp.llama_init_from_model
+
+    def full(model, params):
+        if params.offload_kqv and params.n_ctx > 1024:
+            return library._record(4, b"alloc_tensor_range: failed to allocate a buffer", None)
+        return make(model, params)
+
+    settings = settings_for(tiny(), max_tokens=4)
+    with engine_for(settings) as engine:
+        monkeypatch.setattr(llama_cpp, "llama_init_from_model", full)
+        assert "main memory" in answer(engine, settings, letters(1000)).stats.notices[-1]
 
 
 # Fitting

@@ -4,6 +4,7 @@ It runs on that machine's own Python, 3.10 or later, with the standard library a
 """
 
 import argparse
+import json
 import os
 import re
 import shlex
@@ -29,7 +30,7 @@ CMAKE_OPTIONS = (
     "GGML_NATIVE=OFF LLAMA_OPENSSL=OFF LLAMA_USE_PREBUILT_UI=OFF LLAMA_BUILD_APP=OFF LLAMA_BUILD_EXAMPLES=OFF "
     "LLAMA_BUILD_TESTS=OFF"
 )
-TEST_PACKAGES = ("pytest", "pytest-xdist")
+TEST_PACKAGES = ("pyte", "pytest", "pytest-xdist")
 NOT_PACKED = (
     "__pycache__",
     "site-packages",
@@ -162,6 +163,13 @@ class Steps:
         flags += [f"--server-args={setting}" for setting in settings]
         log = f"race-{self._options.size}-{self._options.temp}.md"
         self._python("-m", "specdec_cli", "bench", *self._models(), *flags, log=log)
+
+    def profile(self) -> None:
+        """One answer's figures, and the share of its time that went to anything but passes."""
+        flags = ["--json", "-n", 512, "--temp", self._options.temp, "Hello"]
+        self._python("-m", "specdec_cli", "generate", "-q", *self._models(), *flags, log="answer.json")
+        stats = json.loads((self._out / "answer.json").read_text())["stats"]
+        print(f"Outside passes: {1 - stats['model_seconds'] / stats['decode_seconds']:.1%} of the time.")
 
     def _models(self) -> list[object]:
         folder = self._work / "models" / self._options.size

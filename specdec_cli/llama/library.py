@@ -19,7 +19,7 @@ except (ImportError, OSError, RuntimeError, AttributeError) as error:
         raise KeyboardInterrupt from None
     raise SpecdecError(f"llama.cpp did not load ({error}). Rebuild it: {REINSTALL}") from error
 
-__all__ = ["REINSTALL", "listeners", "listening", "llama_cpp", "take_errors"]
+__all__ = ["REINSTALL", "is_out_of_memory", "listeners", "listening", "llama_cpp", "take_errors"]
 
 _ERROR_LEVEL = 4  # From ggml.h; the binding's own table is out of date.
 _errors: deque[str] = deque(maxlen=8)
@@ -47,6 +47,10 @@ def take_errors() -> str:
     reason = _errors[0].split(": ", 1)[-1] if _errors else "no reason given"
     _errors.clear()
     return reason.rstrip(".")
+
+
+def is_out_of_memory(reason: str) -> bool:
+    return "alloc" in reason.lower() or "out of memory" in reason.lower()
 
 
 _log_callback = llama_cpp.llama_log_callback(_record)  # Must outlive every native call.

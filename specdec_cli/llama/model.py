@@ -12,6 +12,7 @@ from specdec_cli.errors import SpecdecError
 from specdec_cli.llama.cache.rollback import BRANCH_SEQUENCES, MAX_PARKED_CELLS, AttentionCache, Cache, RecurrentCache
 from specdec_cli.llama.context import Context, ContextShape, Hidden, State
 from specdec_cli.llama.gguf.heads import MTP_ARCHITECTURES
+from specdec_cli.llama.library import is_out_of_memory
 from specdec_cli.llama.weights import Weights
 from specdec_cli.reporting import Advance
 
@@ -134,7 +135,9 @@ class LlamaModel:
         if self.on_gpu and tokens <= gpu_tokens:
             try:
                 self._context = Context(self.weights, self._shape._replace(cells=min(room, gpu_tokens) + SPARE_CELLS))
-            except SpecdecError:  # Another program may have taken the memory since the model was placed.
+            except SpecdecError as error:  # Another program may have taken the memory since the model was placed.
+                if not is_out_of_memory(str(error)):
+                    raise
                 self.weights.gpu_tokens = tokens - 1
         shape = self._shape._replace(cells=room + SPARE_CELLS, cache_on_gpu=not self.on_gpu)
         self._context = self._context or Context(self.weights, shape)

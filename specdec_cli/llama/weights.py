@@ -10,7 +10,7 @@ from specdec_cli.llama.cpu import huge_pages
 from specdec_cli.llama.cpu.kernel_choice import Kernels
 from specdec_cli.llama.gguf import long_rope
 from specdec_cli.llama.gguf.header import Header
-from specdec_cli.llama.library import llama_cpp, take_errors
+from specdec_cli.llama.library import is_out_of_memory, llama_cpp, take_errors
 from specdec_cli.llama.placement.offload import ON_CPU, Offload
 from specdec_cli.llama.vocabulary import Vocabulary
 
@@ -55,7 +55,7 @@ class Weights:
         self.load_seconds = time.perf_counter() - started
         if not handle:
             reason = take_errors()
-            if "alloc" in reason or "out of memory" in reason:
+            if is_out_of_memory(reason):
                 raise SpecdecError(
                     f"No memory for {header.path} ({reason}). Lower -ngl or -ngld, or use a smaller quant."
                 )
