@@ -1,21 +1,24 @@
 """`specdec edit`, with a model whose answer is dictated."""
 
+import errno
+import os
 import subprocess
 from pathlib import Path
 
 import pytest
 
 from specdec_cli.decoding.sampler import Sampler
+from tests import tiny_models
 from tests.commands import models_fixture, run_fixture  # noqa: F401
 from tests.tiny_models import IM_END
 
 
 @pytest.fixture
 def edit(run, models, monkeypatch):
-    def edit(answer, *arguments, meanwhile=lambda: None, **options):
-        tokens = iter([*answer.encode(), IM_END])
+    def edit(answer, *arguments, meanwhile=lambda: None, instruction="Change it.", **options):
+        tokens = (IM_END if byte == 0 else byte for byte in f"{answer}\0".encode())  # NUL ends an answer.
         monkeypatch.setattr(Sampler, "pick", lambda *given: [meanwhile(), next(tokens)][1])
-        return run("edit", *models.pair, *arguments, "Change it.", **options)
+        return run("edit", *models.pair, *arguments, instruction, **options)
 
     return edit
 
@@ -53,7 +56,11 @@ def test_stdin_is_filtered_and_fences_survive(edit):
         ("first = 2\n", (), "did not finish"),
         ("first = 2\nsecond = 2\n```", ("-n", 5), "raise -n"),
         ("first = 2\n# ...\n```", (), "left part of the file out"),
-        ("first = 1\nsecond = 2\n```", (), "without a change"),
+        ("first = 1\nsecond = 2\n```", (), "copied the file"),
+        ("first = 2\n```", (), "left out 1 line "),
+        ("second = 3\n```", (), "left out 1 line "),
+        ("first = (1\nsecond = 2\n```", (), "broke the syntax"),
+        ("first = '\ufffd'\nsecond = 2\n```", (), "garbled"),
     ],
 )
 def test_a_bad_answer_is_a_failure_and_changes_nothing(edit, answer, flags, phrase):
@@ -67,3 +74,85 @@ def test_a_file_that_changed_meanwhile_is_left_alone(edit):
     Path("a.py").write_text("a\n")
     outcome = edit("b\n```", "a.py", "--in-place", meanwhile=lambda: Path("a.py").write_text("mine\n"))
     assert (outcome.status, Path("a.py").read_text()) == (1, "mine\n") and "changed while" in outcome.err
+    assert list(Path().iterdir()) == [Path("a.py")]
+
+
+def test_a_disk_that_fills_leaves_the_file_and_no_half_backup(edit, monkeypatch):
+    def fsync(descriptor):
+        if Path("a.py.orig").exists():
+            raise OSError(errno.ENOSPC, "No space left")
+
+    Path("a.py").write_text("a\n")
+    monkeypatch.setattr(os, "fsync", fsync)
+    outcome = edit("b\n```", "a.py", "--in-place")
+    assert (outcome.status, Path("a.py").read_text(), list(Path().iterdir())) == (1, "a\n", [Path("a.py")])
+
+
+@pytest.mark.parametrize("name", ["link.txt", "../there/a.txt", 'a\t"b\n.txt', "sub/\xe9 a.txt"])
+def test_git_applies_the_diff_wherever_the_file_is(edit, monkeypatch, name):
+    subprocess.run(["git", "init", "-q"], check=True)
+    for folder in ("here/sub", "there"):
+        Path(folder).mkdir(parents=True)
+    monkeypatch.chdir("here")
+    Path("link.txt").symlink_to("sub/real.txt")
+    Path(name).write_text("a\nb\n")
+    outcome = edit("a\nc\n```", name, "--diff")
+    folder = outcome.err.rpartition("git -C ")[2].removesuffix(" apply\n") if "git -C" in outcome.err else "."
+    subprocess.run(["git", "-C", folder, "apply"], input=outcome.out.encode(), check=True)
+    assert Path(name).read_text() == "a\nc\n"
+
+
+def test_lines_may_go_when_the_instruction_says_so(edit):
+    assert edit("a\n```", "-", stdin=b"a\nb\n", instruction="Delete b.").out == "a\n"
+
+
+def test_a_code_block_that_the_change_adds_does_not_end_the_file(edit):
+    outcome = edit("Use:\n```sh\nls\n```\nUse:\n```sh\nls\n```\n</file>", "-", stdin=b"Use:\n")
+    assert outcome.out == "Use:\n```sh\nls\n```\n"
+
+
+def test_a_file_that_cannot_be_written_again_in_the_context_is_refused_at_once(edit):
+    outcome = edit("", "-", "-c", 900, stdin=b"a\n" * 250)
+    assert outcome.status == 2 and "writing it again takes" in outcome.err
+
+
+def test_a_character_that_the_model_cannot_spell_is_not_dropped(edit, monkeypatch):
+    monkeypatch.setattr("specdec_cli.llama.vocabulary.Vocabulary.lost_characters", lambda *given: ["\x04"])
+    outcome = edit("b\n```", "-", "-q", stdin=b"a\x04\n")
+    assert (outcome.status, outcome.out) == (1, "") and "U+0004" in outcome.err
+
+
+def test_a_ggufs_recommended_sampling_is_set_aside(run, monkeypatch, tmp_path):
+    samplers = []
+    metadata = {"general.sampling.temp": 0.7, "general.sampling.penalty_repeat": 1.3}
+    model = tiny_models.write_model(tmp_path / "lively.gguf", metadata=metadata)
+    monkeypatch.setattr(Sampler, "pick", lambda sampler, *given: samplers.append(sampler) or IM_END)
+    for flags in ((), ("--temp", 0.5)):
+        run("edit", "-m", model, "-t", 1, *flags, "-", "Change it.", stdin=b"a\n")
+    assert [(sampler.temp, sampler.repeat_penalty) for sampler in samplers] == [(0, 1), (0.5, 1)]
+
+
+OLD = "def load(): pass\nload()  # Recieve it."
+
+
+@pytest.mark.parametrize(
+    ("instruction", "answers", "new"),
+    [
+        ("Rename load to read.", f"{OLD}\n```", OLD.replace("load", "read")),
+        ("Rename the function load to read", "def read(x): pass\nread()\n```", OLD.replace("load", "read")),
+        ("Fix the typo Recieve.", f'{OLD}\n```\0Recieve"Receive"', OLD.replace("cie", "cei")),
+        ("Fix the typo.", f'{OLD}\n```\0load"# Recieve it.\n# Receive it.\n', OLD.replace("cie", "cei")),
+        ("Fix the typo.", f'{OLD}\n```\0load"load()\nloads()\n', None),
+        ("Rename load to read, and add types.", f"{OLD}\n```", None),
+    ],
+)
+def test_one_word_is_swapped_where_the_model_fails_to(edit, instruction, answers, new):
+    outcome = edit(answers, "-", stdin=OLD.encode(), instruction=instruction)
+    assert (outcome.status, outcome.out, "itself replaced" in outcome.err) == (
+        (0, new, True) if new else (1, "", False)
+    )
+
+
+def test_a_name_that_may_be_another_objects_is_not_swapped(edit):
+    outcome = edit("x = 1\n```", "-", stdin=b"load = json.load", instruction="Rename load to read.")
+    assert outcome.status == 1 and "more than the name" in outcome.err

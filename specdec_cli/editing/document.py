@@ -31,18 +31,7 @@ class Document:
         usual = next(iter(Counter(_LINE_END.findall(whole)).most_common(1)), ("\n",))[0]
         old_ends, lines = _LINE_END.findall(body), text.strip("\n").split("\n")
         ends = [usual] * len(lines)
-        for old, new, size in difflib.SequenceMatcher(None, _LINE_END.split(body), lines).get_matching_blocks():
+        for old, new, size in difflib.SequenceMatcher(None, _LINE_END.split(body), lines, False).get_matching_blocks():
             ends[new : new + size] = [*old_ends[old : old + size], usual][:size]
         ends[-1] = after
         return mark + (before + "".join(line + end for line, end in zip(lines, ends, strict=True))).encode(encoding)
-
-
-def patch(old: bytes, new: bytes, path: bytes) -> bytes:
-    """A unified diff that `git apply` takes."""
-
-    def lines(data: bytes) -> list[bytes]:
-        return re.findall(b"[^\n]*\n|[^\n]+", data)
-
-    old_name, new_name = (prefix + path + b"\t" * (b" " in path) for prefix in (b"a/", b"b/"))
-    diff = difflib.diff_bytes(difflib.unified_diff, lines(old), lines(new), old_name, new_name)
-    return b"".join(line if line.endswith(b"\n") else line + b"\n\\ No newline at end of file\n" for line in diff)
