@@ -30,6 +30,7 @@ class MockHub(ThreadingHTTPServer):
         self.gated: set[str] = set()
         self.requests: list[str] = []
         self.downloads: list[str] = []
+        self.resumed_at: list[int] = []
         # The download of this file stops halfway, sets `stalled`, and goes on once `resume` is set.
         self.stall_on: str | None = None
         self.stalled = threading.Event()
@@ -67,7 +68,12 @@ class _Handler(BaseHTTPRequestHandler):
         hub = self.server
         data = hub.repos[repo][filename]
         headers = {"ETag": f'"{hashlib.sha256(data).hexdigest()}"', "X-Repo-Commit": hub.commit(repo)}
-        self._send_headers(200, headers | {"X-HF-Warning": "The real Hub sends warnings like this one."}, len(data))
+        if start := int(self.headers.get("Range", "bytes=0-").removeprefix("bytes=").partition("-")[0]):
+            headers["Content-Range"] = f"bytes {start}-{len(data) - 1}/{len(data)}"
+            hub.resumed_at.append(start)
+            data = data[start:]
+        headers["X-HF-Warning"] = "The real Hub sends warnings like this one."
+        self._send_headers(206 if start else 200, headers, len(data))
         if self.command == "HEAD":
             return
         hub.downloads.append(filename)

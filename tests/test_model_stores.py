@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 from huggingface_hub import constants
+from huggingface_hub.utils._shared_blobs import publish_blob_to_shared_store
 
 from specdec_cli.config.profiles import load_profile
 from specdec_cli.errors import SpecdecError, UsageError
@@ -41,7 +42,9 @@ def home(tmp_path, monkeypatch):
     put("hub/models--org--source/snapshots/c/model.safetensors", "weights")
     cached.save_listing(cached.Listing("org/source", "c", ["model.safetensors"]))
     put(".lmstudio/settings.json", json.dumps({"downloadsFolder": str(tmp_path / "chosen")}))
-    layers = json.dumps({"layers": [{"mediaType": "application/vnd.ollama.image.model", "digest": "sha256:12"}]})
+    put(".ollama/models/blobs/sha256-34", json.dumps({"file_type": "Q4_K_M"}))
+    layer = {"mediaType": "application/vnd.ollama.image.model", "digest": "sha256:12"}
+    layers = json.dumps({"config": {"digest": "sha256:34"}, "layers": [layer]})
     for manifest in ("registry.ollama.ai/library/qwen3/latest", "hf.co/org/other/Q4_0"):
         put(f".ollama/models/manifests/{manifest}", layers)
     return tmp_path
@@ -69,6 +72,7 @@ def test_another_revision_is_not_taken_for_main():
 def test_every_listed_name_loads_without_the_hub(run, home):
     listed = [one for one in run("models", "list", "--json").json if one["path"].startswith(str(home))]
     assert {one["name"] for one in listed} == {*NAMES, "org/source:safetensors"}
+    assert {one["name"]: one["quant"] for one in listed}["qwen3:latest"] == "Q4_K_M"
     for name, path in (
         NAMES | {"Qwen3": NAMES["qwen3:latest"], "org/repo/m-Q8_0.gguf": NAMES["org/repo:Q8_0"]}
     ).items():
@@ -97,3 +101,44 @@ def test_rm_asks_and_deletes_only_what_is_ours_to_delete(run, home):
         "model.safetensors",
         "source-Q4_0.gguf",
     }
+
+
+def put_in_hub(home, repo, revision, name, blob):
+    folder = home / "hub" / f"models--org--{repo}"
+    for path in (blob_path := folder / "blobs" / blob, link := folder / "snapshots" / revision / name):
+        path.parent.mkdir(parents=True, exist_ok=True)
+    blob_path.write_text("GGUF")
+    link.symlink_to(f"../../blobs/{blob}")
+    return blob_path
+
+
+def test_rm_frees_every_revision_and_keeps_a_blob_that_another_name_needs(run, home):
+    older = put_in_hub(home, "repo", "b", "m-Q8_0.gguf", "older")
+    shared = put_in_hub(home, "repo", "a", "m-Q8_0.gguf", "shared")
+    put_in_hub(home, "repo", "a", "m-F16.gguf", "shared")
+    assert "write org/repo:F16 or org/repo:Q8_0" in run("models", "rm", "-y", "org/repo").err
+    assert "in 3 revisions" in run("models", "rm", "-y", "org/repo:Q8_0").err
+    assert "org/repo:Q8_0" not in run("models", "list").out
+    assert list(older.parent.iterdir()) == [shared]
+
+
+def test_rm_frees_the_store_that_repos_share_once_the_last_of_them_goes(run, home):
+    for repo in ("one", "two"):
+        blob = put_in_hub(home, repo, "c", "m-Q8_0.gguf", "abc")
+        publish_blob_to_shared_store(blob_path=str(blob), xet_hash="a" * 64, cache_dir=home / "hub", expected_size=4)
+    stored = blob.resolve()
+    assert run("models", "rm", "-y", "org/one:Q8_0").status == 0 and stored.exists()
+    assert run("models", "rm", "-y", "org/two:Q8_0").status == 0 and not stored.exists()
+
+
+def test_weights_that_were_never_converted_are_not_offered_for_deletion(run, home):
+    put_in_hub(home, "theirs", "c", "model.safetensors", "abc")
+    cached.save_listing(cached.Listing("org/theirs", "c", ["model.safetensors"]))
+    assert "theirs" not in run("models", "list").out
+    assert run("models", "rm", "-y", "org/theirs:safetensors").status == 2
+
+
+def test_rm_takes_the_exact_name_among_those_that_differ_in_case(run, home):
+    other = put_in_hub(home, "Repo", "c", "m-Q8_0.gguf", "abc")
+    assert run("models", "rm", "-y", "ORG/REPO:q8_0").status == 2
+    assert run("models", "rm", "-y", "org/repo:Q8_0").status == 0 and other.exists()

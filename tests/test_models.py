@@ -2,6 +2,8 @@
 
 import shutil
 import socket
+from contextlib import nullcontext
+from itertools import count
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -9,6 +11,7 @@ import pytest
 from huggingface_hub import constants, hf_hub_download, try_to_load_from_cache
 
 from specdec_cli.errors import SpecdecError
+from specdec_cli.models import resuming, stores
 from specdec_cli.models.resolve import resolve_model
 from specdec_cli.reporting import Reporter
 from tests.mock_hub import MockHub, RecordingReporter, hub_fixture, limit_file_size, resolve_in_child  # noqa: F401
@@ -130,6 +133,39 @@ def test_a_killed_download_is_finished_by_the_next_run(hub: MockHub, tmp_path: P
     assert resolve(f"{REPO}:Q8_0").with_name(SECOND).read_bytes() == FILES[SECOND]
     assert hub.downloads == [FIRST, SECOND, SECOND]
     assert not list(tmp_path.rglob("*.incomplete"))
+
+
+@pytest.mark.parametrize("is_damaged", [False, True])
+def test_a_large_download_carries_on_from_where_it_stopped(
+    hub: MockHub, tmp_path: Path, monkeypatch: pytest.MonkeyPatch, is_damaged: bool
+) -> None:
+    def interrupt(amount: float) -> None:
+        if next(chunks) == 3:
+            raise KeyboardInterrupt
+
+    hub.repos[REPO]["m-Q4_K_M.gguf"] = data = bytes(range(256)) * 4
+    monkeypatch.setattr(resuming, "LEAST_BYTES", 1)
+    monkeypatch.setattr(constants, "DOWNLOAD_CHUNK_SIZE", 100)
+    chunks, reporter = count(), Reporter()
+    monkeypatch.setattr(reporter, "task", lambda *given: nullcontext(interrupt))
+    with pytest.raises(KeyboardInterrupt):
+        resolve_model(REPO, reporter, 1)
+    resolve(f"{REPO}:Q8_0")
+    [left] = stores.leftovers()
+    assert (left.name, left.size) == (f"{REPO}:unfinished", 300)
+    if is_damaged:
+        left.files[0].write_bytes(b"x" * 300)
+        with pytest.raises(SpecdecError, match="damaged"):
+            resolve(REPO)
+    assert resolve(REPO).read_bytes() == data
+    assert hub.resumed_at == [300] and not list(tmp_path.rglob("*.incomplete"))
+
+
+def test_a_side_file_is_fetched_by_its_own_name(hub: MockHub) -> None:
+    hub.repos[REPO]["mtp-m-Q4_K_M.gguf"] = b"head"
+    for _ in range(2):
+        assert resolve(f"hf.co/{REPO}/mtp-m-Q4_K_M.gguf").read_bytes() == b"head"
+    assert resolve(f"{REPO}:Q4_K_M").name == "m-Q4_K_M.gguf" and len(hub.downloads) == 2
 
 
 def test_a_download_leaves_another_one_under_way_alone(hub: MockHub) -> None:

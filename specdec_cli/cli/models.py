@@ -14,16 +14,22 @@ if TYPE_CHECKING:
     from specdec_cli.models.stores import Stored
 
 app = typer.Typer(help="List, download or delete models.", no_args_is_help=True)
-Names = Annotated[list[str], typer.Argument(metavar="MODEL", autocompletion=options.model_names)]
+Wanted = Annotated[
+    list[str], typer.Argument(metavar="MODEL", help="A Hugging Face model, as owner/repo, owner/repo:quant or its URL.")
+]
+Names = Annotated[
+    list[str],
+    typer.Argument(metavar="MODEL", help="A name from `specdec models list`.", autocompletion=options.model_names),
+]
 
 
-@app.command("list")
+@app.command("list", cls=options.SectionedCommand, short_help="Show the models on this machine, in any tool's store.")
 def list_models(as_json: options.Json = False) -> None:
     """Show the models that specdec, Hugging Face, llama.cpp, LM Studio and Ollama keep here."""
-    from specdec_cli.models.stores import converted_sources, stored_models
+    from specdec_cli.models.stores import leftovers, stored_models
     from specdec_cli.ui import document
 
-    models, sources = stored_models(), converted_sources()
+    models, sources = stored_models(), leftovers()
     if as_json:
         print_json([_record(model) | {"usable": model in models} for model in (*models, *sources)])
         return
@@ -35,14 +41,14 @@ def list_models(as_json: options.Json = False) -> None:
         total = _size(sum(source.size for source in sources))
         blocks += [
             document.Line(""),
-            document.Line(f"Converted models no longer need their downloads. To free {total}:"),
+            document.Line(f"No model above needs these downloads. To free {total}:"),
         ]
         blocks += [document.Command(f"specdec models rm {source.name}") for source in sources]
     document.show(blocks)
 
 
-@app.command()
-def pull(names: Names, quiet: options.Quiet = False) -> None:
+@app.command(cls=options.SectionedCommand, short_help="Download models ahead of their first use.")
+def pull(names: Wanted, quiet: options.Quiet = False) -> None:
     """Download models, converting them if need be, and print their paths."""
     from specdec_cli.llama.placement.threads import default_threads
     from specdec_cli.models.resolve import resolve_model
@@ -52,23 +58,26 @@ def pull(names: Names, quiet: options.Quiet = False) -> None:
         print(printable(str(resolve_model(name, TerminalReporter(quiet), default_threads()))), flush=True)
 
 
-@app.command()
+@app.command(cls=options.SectionedCommand, short_help="Delete models, after asking.")
 def rm(names: Names, yes: Annotated[bool, typer.Option("-y", "--yes", help="Do not ask.")] = False) -> None:
     """Delete models that specdec converted, or files of the Hugging Face cache."""
     from specdec_cli.models.removal import find_removable, remove
     from specdec_cli.models.stores import HUB
 
-    models = list({model.name: model for model in map(find_removable, names)}.values())
-    for model in models:
-        shared = ", in the Hugging Face cache, which other tools share" * (model.place == HUB)
-        print_note(f"{model.name} takes {_size(model.size)}{shared}.")
+    models = {copies[0].name: copies for copies in map(find_removable, names)}
+    for name, copies in models.items():
+        size = copies[0]._replace(files=[path for copy in copies for path in copy.files]).size
+        revisions = f" in {len(copies)} revisions" * (len(copies) > 1)
+        shared = ", in the Hugging Face cache, which other tools share" * (copies[-1].place == HUB)
+        print_note(f"{name} takes {_size(size)}{revisions}{shared}.")
     if not (yes or is_terminal(sys.stdin)):
         raise UsageError("There is no terminal to ask on, so nothing was deleted. Pass --yes.")
     if not (yes or typer.confirm("Delete?", err=True)):
         raise SpecdecError("Nothing was deleted.")
-    for model in models:
-        remove(model)
-        print_note(f"Deleted {model.name}.")
+    for name, copies in models.items():
+        for copy in copies:
+            remove(copy)
+        print_note(f"Deleted {name}.")
 
 
 def _record(model: Stored) -> dict[str, object]:

@@ -14,6 +14,7 @@ from specdec_cli.models.selection import choose_model, matching_models, models_a
 from specdec_cli.system.storage import atomic_path, cache_folder
 
 CONVERTED_QUANTS = ("Q8_0", "F16", "Q4_K_M", "Q4_0")  # The first is the default.
+UNFINISHED_SUFFIX = ".specdec.incomplete"  # Of a blob whose download a later run can resume.
 
 
 @dataclass(frozen=True)
@@ -47,6 +48,11 @@ def converted_quant(reference: HubReference) -> str:
 
 def converted_path(repo: str, quant: str) -> Path:
     return own_folder(repo) / f"{repo.split('/')[1]}-{quant}.gguf"
+
+
+def conversion_mark(repo: str) -> Path:
+    """It exists once specdec has set out to convert the repo, and outlives the converted models."""
+    return own_folder(repo) / "converted"
 
 
 def save_listing(listing: Listing) -> None:
@@ -94,9 +100,9 @@ def _chosen_files(reference: HubReference, snapshot: Path, listing: Listing | No
     present = [path.relative_to(snapshot).as_posix() for path in snapshot.rglob("*")]
     if listing is None:
         # Another tool fetched these. A lone file need not be the repo's only model, so it must match by name.
-        matches = matching_models(models_among(present), reference.selector)
+        matches = matching_models(models_among(present, reference.selector), reference.selector)
         return matches[0].files if len(matches) == 1 else ()
     try:
-        return choose_model(models_among([*listing.files, *present]), reference).files
+        return choose_model(models_among([*listing.files, *present], reference.selector), reference).files
     except UsageError:
         return ()  # The repo may have changed since, so the Hub gets the last word.

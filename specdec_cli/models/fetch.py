@@ -26,7 +26,7 @@ _BYTES_PER_WEIGHT = {"Q4_K_M": 0.62, "Q4_0": 0.58}
 def fetch_model(reference: HubReference, reporter: Reporter, threads: int) -> Path:
     listing = _fully_cached_checkpoint(reference.repo) or hub.list_repo(reference.repo)
     cached.save_listing(listing)
-    if models := models_among(listing.files):
+    if models := models_among(listing.files, reference.selector):
         files = choose_model(models, reference).files
         hub.download(listing, files, reporter)
         return listing.snapshot / files[0]
@@ -73,6 +73,7 @@ def _convert_once(listing: Listing, quant: str, reporter: Reporter, threads: int
     destination = cached.converted_path(listing.repo, quant)
     with _sole_converter(listing.repo, reporter):
         if not destination.exists():
+            cached.conversion_mark(listing.repo).touch()
             hub.download(listing, _weight_files(listing), reporter)
             reporter.notice(f"Converting {listing.repo} to {quant} (only this once)")
             with atomic_path(destination) as partial:

@@ -13,7 +13,8 @@ from huggingface_hub.utils import httpx  # type: ignore[attr-defined]
 from huggingface_hub.utils.tqdm import tqdm
 
 from specdec_cli.errors import SpecdecError
-from specdec_cli.models.cached import Listing, format_size, hub_cache, hub_folder
+from specdec_cli.models.cached import UNFINISHED_SUFFIX, Listing, format_size, hub_cache, hub_folder
+from specdec_cli.models.resuming import bytes_kept, fill_blob, resumable_blob
 from specdec_cli.reporting import Advance, Reporter
 from specdec_cli.system.storage import atomic_path
 
@@ -37,13 +38,18 @@ def download(listing: Listing, filenames: Sequence[str], reporter: Reporter) -> 
         if not missing:
             return
         plans = [hf_hub_download(repo, name, revision=listing.commit, dry_run=True) for name in missing]
-        size = sum(plan.file_size or 0 for plan in plans if plan.will_download)
+        sizes = {plan.filename: plan.file_size or 0 for plan in plans if plan.will_download}
+        blobs = {name: blob for name in sizes if (blob := resumable_blob(listing, name, sizes[name]))}
+        kept = sum(map(bytes_kept, blobs.values()))
+        size = sum(sizes.values()) - kept
         _remove_abandoned_downloads(repo)
         _require_space(repo, size)
         what = missing[0] if len(missing) == 1 else f"{len(missing)} files"
-        reporter.notice(f"Downloading {what} from {repo} ({format_size(size)})")
+        reporter.notice(f"Downloading {what} from {repo} ({format_size(size)}{' still to come' * bool(kept)})")
         with reporter.task(f"Downloading {repo.split('/')[1]}", size) as advance:
             for name in missing:
+                if name in blobs:
+                    fill_blob(listing, name, sizes[name], blobs[name], _forwarding_bar(advance))
                 hf_hub_download(repo, name, revision=listing.commit, tqdm_class=_forwarding_bar(advance))
         # Asking by commit keeps the shards consistent but sets no ref, and other tools find a snapshot by its ref.
         with atomic_path(hub_folder(repo) / "refs" / "main") as ref:
@@ -61,9 +67,11 @@ def _require_space(repo: str, size: int) -> None:
 
 
 def _remove_abandoned_downloads(repo: str) -> None:
-    """A killed download leaves a file that nothing resumes. A live one holds its blob's lock."""
+    """A killed download of a small file leaves a part that nothing resumes. A live one holds its blob's lock."""
     folder = hub_folder(repo)
     for partial in folder.glob("blobs/*.incomplete"):
+        if partial.name.endswith(UNFINISHED_SUFFIX):
+            continue
         lock = hub_cache() / ".locks" / folder.name / f"{partial.name.split('.')[0]}.lock"
         with suppress(OSError), FileLock(lock, blocking=False):
             partial.unlink()

@@ -31,13 +31,15 @@ def quant_in(name: str) -> str | None:
     return next((str(quant).upper() for quant in reversed(_QUANT.findall(name))), None)
 
 
-def models_among(filenames: Iterable[str]) -> list[RepoModel]:
+def models_among(filenames: Iterable[str], selector: str | None = None) -> list[RepoModel]:
+    """A side file counts only if the selector is its very name, as for an MTP head after -md."""
     models = {}
     for filename in sorted(filenames):
-        match = _GGUF.fullmatch(filename)
-        if match is None or _SIDE_FILE.search(filename.rpartition("/")[2]):
+        if not (match := _GGUF.fullmatch(filename)):
             continue
         name, count, suffix = match.groups()
+        if _SIDE_FILE.search(filename.rpartition("/")[2]) and name.upper() != (selector or "").upper():
+            continue
         quant = quant_in(name)
         if not quant and "imatrix" in name.lower():
             continue

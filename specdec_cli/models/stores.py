@@ -5,7 +5,7 @@ import os
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import platformdirs
 
@@ -14,10 +14,12 @@ from specdec_cli.models.selection import models_among, quant_in, shortest_select
 from specdec_cli.system.storage import cache_folder
 
 HUB, CONVERTED = "Hugging Face", "specdec"
-SAFETENSORS = "safetensors"  # In place of a quant, it names the weights that a model was converted from.
+# In place of a quant, these name the weights that a model was converted from, and downloads that stopped part way.
+SAFETENSORS, UNFINISHED = "safetensors", "unfinished"
 
 _OLLAMA_LAYERS = {"application/vnd.ollama.image.model": "", "application/vnd.ollama.image.draft": "-draft"}
 _MAX_MANIFEST_BYTES = 1 << 20
+_UNREADABLE = (OSError, ValueError, KeyError, TypeError, AttributeError, RecursionError)
 
 
 class Stored(NamedTuple):
@@ -32,10 +34,13 @@ class Stored(NamedTuple):
 
 
 def stored_models() -> list[Stored]:
-    """Those that are whole. Where two stores have one name, the first wins."""
-    found = [*_converted(), *_in_hub_cache(), *other_tools_models()]
-    by_name = {model.name: model for model in reversed(found) if all(map(cached.is_readable, model.files))}
+    """Where two stores or revisions have one name, the first wins."""
+    by_name = {model.name: model for model in reversed(every_copy())}
     return sorted(by_name.values(), key=lambda model: (model.place, model.name.lower()))
+
+
+def every_copy() -> list[Stored]:
+    return list(filter(_is_whole, [*_converted(), *_in_hub_cache(), *other_tools_models()]))
 
 
 def other_tools_models() -> Iterator[Stored]:
@@ -52,14 +57,20 @@ def other_tools_models() -> Iterator[Stored]:
         yield from _in_ollama(store)
 
 
-def converted_sources() -> list[Stored]:
-    """Safetensors that specdec downloaded to convert. A model that has been converted no longer needs them."""
-    listings = filter(None, (cached.saved_listing(_repo(folder.name)) for folder in cache_folder().glob("models/*--*")))
-    sources = {one.repo: sorted(cached.hub_folder(one.repo).glob("snapshots/*/model*.safetensors")) for one in listings}
-    found = (
-        Stored(f"{repo}:{SAFETENSORS}", HUB, list(filter(cached.is_readable, files))) for repo, files in sources.items()
-    )
-    return [source for source in found if source.files]
+def leftovers() -> list[Stored]:
+    """What specdec downloaded and no model needs. Weights that it never converted are some other tool's."""
+    found, broken = [], [model for model in _in_hub_cache() if not _is_whole(model)]
+    for folder in sorted(cache_folder().glob("models/*--*")):
+        hub = cached.hub_folder(repo := _repo(folder.name))
+        is_converted = cached.conversion_mark(repo).exists() or any(folder.glob("*.gguf"))
+        shards = [path for model in broken if model.name.startswith(f"{repo}:") for path in model.files]
+        for kind, paths in (
+            (SAFETENSORS, hub.glob("snapshots/*/model*.safetensors") if is_converted else ()),
+            (UNFINISHED, [*hub.glob(f"blobs/*{cached.UNFINISHED_SUFFIX}"), *shards]),
+        ):
+            if files := sorted(filter(cached.is_readable, paths)):
+                found.append(Stored(f"{repo}:{kind}", HUB, files))
+    return found
 
 
 def files_in(folder: Path) -> Iterator[Path]:
@@ -70,6 +81,10 @@ def files_in(folder: Path) -> Iterator[Path]:
         subfolders[:] = [name for path, name in real.items() if path not in seen]
         seen.update(real)
         yield from (Path(parent, name) for name in sorted(names))
+
+
+def _is_whole(model: Stored) -> bool:
+    return all(map(cached.is_readable, model.files))
 
 
 def _names_in(folder: Path) -> list[str]:
@@ -118,11 +133,24 @@ def _lm_studio_folders() -> list[Path]:
 
 def _in_ollama(store: Path) -> Iterator[Stored]:
     for manifest in files_in(store / "manifests"):
-        with suppress(OSError, ValueError, KeyError, TypeError, AttributeError, RecursionError):
+        with suppress(*_UNREADABLE):
             if manifest.is_file() and manifest.stat().st_size < _MAX_MANIFEST_BYTES:
                 name = manifest.parent.relative_to(store / "manifests").as_posix()
                 name = name.removeprefix("registry.ollama.ai/").removeprefix("library/")
-                for layer in json.loads(manifest.read_bytes())["layers"]:
+                contents = json.loads(manifest.read_bytes())
+                for layer in contents["layers"]:
                     if (suffix := _OLLAMA_LAYERS.get(layer["mediaType"])) is not None:
-                        blob = store / "blobs" / Path(layer["digest"].replace(":", "-")).name
-                        yield Stored(f"{name}:{manifest.name}{suffix}", "Ollama", [blob], quant_in(manifest.name))
+                        quant = None if suffix else quant_in(manifest.name) or _ollama_quant(store, contents)
+                        yield Stored(f"{name}:{manifest.name}{suffix}", "Ollama", [_ollama_blob(store, layer)], quant)
+
+
+def _ollama_blob(store: Path, layer: dict[str, Any]) -> Path:
+    return store / "blobs" / Path(layer["digest"].replace(":", "-")).name
+
+
+def _ollama_quant(store: Path, manifest: dict[str, Any]) -> str | None:
+    """Most tags do not say it."""
+    with suppress(*_UNREADABLE):
+        if (config := _ollama_blob(store, manifest["config"])).stat().st_size < _MAX_MANIFEST_BYTES:
+            return quant_in(json.loads(config.read_bytes())["file_type"])
+    return None
