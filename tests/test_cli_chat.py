@@ -3,6 +3,11 @@
 import json
 import re
 
+import pytest
+
+from specdec_cli.cli.conversation import Conversation
+from specdec_cli.config.options import REQUEST_KEYS
+from specdec_cli.errors import UsageError
 from specdec_cli.ui.wrapping import WordWrapper
 from tests.commands import ENDLESS, models_fixture, on_terminal, run_fixture  # noqa: F401
 
@@ -84,11 +89,17 @@ def test_a_command_with_arguments_is_not_sent_unless_a_space_leads_it(models):
         assert prompt_tokens(say(session, " /tmp is full"))[0] == 19 + len(" /tmp is full")
 
 
+def test_messages_wrap_between_words(models):
+    with on_terminal("chat", *models.pair, width=40) as session:
+        assert {f"{key}," for key in REQUEST_KEYS[:-1]} - set(say(session, "/set").split()) == {"raw,"}
+
+
 def test_a_turn_that_ends_in_the_thinking_is_not_kept(models):
     with on_terminal("chat", "-m", models.thinker, "-t", 1, "-n", 2, width=200) as session:
         first = say(session, "Hello")
         assert "-n was reached before the answer began" in first
         assert say(session, "Hello") == first
+        assert "-n was reached before the answer began" in say(session, "/retry")
 
 
 def test_a_chat_is_saved_only_when_asked_and_carries_on_when_loaded(models, tmp_path):
@@ -104,7 +115,7 @@ def test_a_chat_is_saved_only_when_asked_and_carries_on_when_loaded(models, tmp_
         say(session, "/undo")
         assert say(session, "Go on") == second
         assert "must be a number" in say(session, "/set temp hot")
-        say(session, "/set temp 50")
+        say(session, "/set temperature 50")
         assert say(session, "/retry").partition("\n")[2] != second.partition("\n")[2]
     record = json.loads(saved.read_text())
     assert (record["format"], record["messages"][1]) == (1, {"role": "user", "content": "A report.\n\nHello"})
@@ -112,6 +123,47 @@ def test_a_chat_is_saved_only_when_asked_and_carries_on_when_loaded(models, tmp_
         assert "not a saved chat" in say(session, f"/load {document}")
         say(session, f"/load {saved}")
         assert say(session, "Go on") == second
+
+
+def chat_of(*texts, system=None, document=""):
+    chat = Conversation(system, document)
+    for text in texts:
+        chat.turns = [*chat.asking(text), {"role": "assistant", "content": "Yes"}]
+    return chat
+
+
+def test_save_replaces_only_an_earlier_state_of_the_same_chat(tmp_path):
+    chat, path = chat_of("One", system="Be brief"), tmp_path / "chat.json"
+    for command in (chat.save, chat.save, chat.load, chat.save, chat.clear):
+        command(str(path))
+    with pytest.raises(UsageError, match="exists"):
+        chat.save(str(path))
+    ours = json.loads(path.read_text())
+    for theirs in (ours | {"tools": []}, ours | {"messages": [{"role": "user", "content": "Hi", "time": 1}]}):
+        path.write_text(json.dumps(theirs))
+        chat.load(str(path))
+        with pytest.raises(UsageError, match="exists"):
+            chat.save(str(path))
+
+
+def test_a_loaded_chat_gets_the_document_once_and_no_other_chats_system_message(tmp_path):
+    chat_of("One", system="Be a pirate").save(pirate := str(tmp_path / "pirate.json"))
+    chat_of("Two").save(plain := str(tmp_path / "plain.json"))
+    chat = chat_of(document="A report.")
+    chat.load(pirate)
+    chat.load(plain)
+    chat.turns = chat.asking("Three")
+    assert [turn["content"] for turn in chat.with_system(chat.asking("Four"))] == [
+        *("Two", "Yes", "A report.\n\nThree", "Four")
+    ]
+
+
+def test_undo_after_a_message_with_no_answer_keeps_the_turn_before():
+    chat = chat_of("One")
+    chat.unanswered = chat.asking("Two")
+    assert chat.before_last_answer()[-1]["content"] == "Two"
+    chat.undo("")
+    assert chat.turns == chat_of("One").turns
 
 
 def test_text_wraps_between_words_wherever_tokens_end():

@@ -12,7 +12,8 @@ from specdec_cli.cli.jobs import load_model, read_settings
 from specdec_cli.cli.prompt_input import read_documents
 from specdec_cli.errors import PromptTooLong, SpecdecError, UsageError
 from specdec_cli.text.messages import Message
-from specdec_cli.ui.console import print_error, print_note
+from specdec_cli.ui.console import print_note
+from specdec_cli.ui.wrapping import wrapped
 
 if TYPE_CHECKING:
     from specdec_cli import Model
@@ -49,17 +50,21 @@ def chat(
         if not model.has_template:
             raise UsageError(f"{settings.model} has no chat template. Pass --chat-template-file FILE.")
         model.warm_up()
-        reporter.notice(GREETING)
+        reporter.notice(wrapped(GREETING))
         for line in read_messages():
             if line.strip().lower() in ("/exit", "/quit"):
                 return
             try:
                 if turns := _turns_to_answer(conversation, line):
+                    conversation.unanswered = turns
                     conversation.turns = _answer(model, conversation, turns, reporter, colour)
+                    conversation.unanswered = None
+            except KeyboardInterrupt:  # Before the answer has begun. It must not cost the conversation.
+                _complain("Stopped.")
             except SpecdecError as error:
-                print_error(str(error))
+                _complain(str(error))
             except OSError as error:
-                print_error(f"Cannot use {error.filename}: {error.strerror}. Check its permissions and the free space.")
+                _complain(f"Cannot use {error.filename}: {error.strerror}. Check its permissions and the free space.")
 
 
 def _turns_to_answer(conversation: Conversation, line: str) -> list[Message] | None:
@@ -73,7 +78,7 @@ def _turns_to_answer(conversation: Conversation, line: str) -> list[Message] | N
         raise UsageError(f"{words[1]} {fault}. See /help. To send it as text, put a space first.")
     if command == "/retry":
         return conversation.before_last_answer()
-    print_note(HELP if command == "/help" else conversation.commands[command](rest))
+    print_note(HELP if command == "/help" else wrapped(conversation.commands[command](rest)))
     return None
 
 
@@ -98,11 +103,15 @@ def _answer(
     if not result.text.strip():
         causes = {None: "Stopped", "length": "-n was reached", "context": "The context filled"}
         cause = causes.get(result.finish_reason, "The model's turn ended")
-        raise SpecdecError(f"{cause} before the answer began, so that turn was dropped.")
+        raise SpecdecError(f"{cause} before the answer began, so that turn was dropped. /retry asks again.")
     if not reporter.quiet:
         print_turn_summary(result.stats, result.finish_reason)
     if result.finish_reason == "context":
-        print_error("The context is full, so the answer is cut short. /clear starts afresh.")
+        _complain("The context is full, so the answer is cut short. /clear starts afresh.")
     if (answered := [*turns, {"role": "assistant", "content": result.text}]) == conversation.turns:
-        reporter.notice("That is the same answer. For another, try /set temp 0.8, or another seed.")
+        reporter.notice(wrapped("That is the same answer. For another, try /set temp 0.8, or another seed."))
     return answered
+
+
+def _complain(message: str) -> None:
+    print_note(wrapped(f"specdec: {message}"))

@@ -1,10 +1,19 @@
-"""Breaks streaming text between words, where a terminal would break it in the middle of one."""
+"""Breaks text between words, where a terminal would break it in the middle of one."""
 
 import re
+import sys
+import textwrap
 
+from specdec_cli.ui.console import terminal_width
 from specdec_cli.ui.cursor import Cursor
 
 Styled = tuple[str, str]  # Printable text and its style.
+
+
+def wrapped(note: str) -> str:
+    """For stderr. A long path stays whole, so that it can be copied."""
+    wrapper = textwrap.TextWrapper(terminal_width(sys.stderr), break_long_words=False, break_on_hyphens=False)
+    return "\n".join(map(wrapper.fill, note.split("\n")))
 
 
 class WordWrapper:
