@@ -115,3 +115,10 @@ def test_a_schema_leaves_the_thinking_free(run, models, schema):
     record = run(*flags, *schema).json
     assert record["thinking"] == run(*flags).json["thinking"] != ""
     jsonschema.validate(json.loads(record["text"]), SCHEMA)
+
+
+def test_progress_counts_towards_the_number_of_prompts(run, models, monkeypatch, tmp_path):
+    monkeypatch.setattr("specdec_cli.cli.batch.LOGGED_PROGRESS_SECONDS", 0)
+    (tmp_path / "prompts.jsonl").write_bytes(lines := json_lines(*[{"prompt": "Hi"}] * 3))
+    assert "Answered 2 of 3 in" in run("batch", *models.pair, "-n", 2, "prompts.jsonl").err
+    assert "Answered 2 so far" in run("batch", *models.pair, "-n", 2, stdin=lines).err
