@@ -71,6 +71,11 @@ def test_a_target_alone_gets_pairs_verdict_or_the_small_draft_and_nothing_is_dow
     assert has_draft() and not has_draft("--no-draft") and not has_draft("--profile", "smollm2")
     save_verdict(target, None)
     assert not has_draft()
+    (damaged := tmp_path / "damaged.gguf").write_text("GGUF")
+    save_verdict(target, damaged)
+    assert has_draft()
+    monkeypatch.setattr(cached, "find_cached", lambda reference: damaged)
+    assert not has_draft()
     save_verdict(target, tiny(seed=1))
     with load(target, threads=1) as model:
         assert model._engine.drafts_for(model._engine._settings)[0].weights.header.path == tiny(seed=1)

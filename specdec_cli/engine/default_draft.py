@@ -2,10 +2,13 @@
 
 import hashlib
 import os
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
 from specdec_cli.config.options import Settings
+from specdec_cli.drafting.kinds import why_unfit_to_draft
+from specdec_cli.errors import SpecdecError
 from specdec_cli.llama.gguf.header import Header
 from specdec_cli.llama.gguf.heads import why_no_head
 from specdec_cli.llama.placement.threads import default_threads
@@ -26,7 +29,7 @@ def with_default_draft(settings: Settings, reporter: Reporter) -> Settings:
     verdict = read_checked(_verdict_path(target))
     if verdict == b"" or not why_no_head(header := Header(target)):
         return settings
-    if verdict and Path(draft := os.fsdecode(verdict)).is_file():
+    if verdict and _can_draft(header, Path(draft := os.fsdecode(verdict))):
         return replace(settings, model_draft=draft)
     if header.weight_bytes < LEAST_TARGET_BYTES:
         return settings
@@ -34,7 +37,7 @@ def with_default_draft(settings: Settings, reporter: Reporter) -> Settings:
     from specdec_cli.models.cached import find_cached
 
     if path := find_cached(SMALL_DRAFT):
-        return replace(settings, model_draft=str(path))
+        return replace(settings, model_draft=str(path)) if _can_draft(header, path) else settings
     if reporter.is_heard and read_checked(told := cache_folder() / "verdicts" / "told") is None:
         name = f"{SMALL_DRAFT.repo}:{SMALL_DRAFT.selector}"
         reporter.notice(
@@ -42,6 +45,13 @@ def with_default_draft(settings: Settings, reporter: Reporter) -> Settings:
         )
         write_checked(told, b"")
     return settings
+
+
+def _can_draft(target: Header, path: Path) -> bool:
+    """A file that the user did not name must not stop the run."""
+    with suppress(SpecdecError, OSError):
+        return path.is_file() and not why_unfit_to_draft(target, Header(path))
+    return False
 
 
 def save_verdict(target: Path, draft: Path | None) -> None:
