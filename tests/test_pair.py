@@ -152,6 +152,13 @@ def test_save_overwrites_nothing_unasked_and_the_profile_runs(pair, folder, tmp_
     assert json.loads(done.stdout)["stats"]["drafted"] > 0
 
 
+def test_a_name_from_another_tools_store_is_saved_so_that_it_loads(folder, tmp_path, monkeypatch):
+    monkeypatch.setenv("LLAMA_CACHE", str(folder))
+    done = specdec("pair", "target.gguf", "cut.gguf", "--save", "mine.yaml", cwd=tmp_path)
+    assert done.returncode == 0, done.stderr
+    assert load_profile(str(tmp_path / "mine.yaml")).values["model"] == str(folder / "target.gguf")
+
+
 def test_with_no_candidates_it_looks_where_other_tools_keep_models(folder, tmp_path):
     def put(path):
         (tmp_path / path).parent.mkdir(parents=True, exist_ok=True)

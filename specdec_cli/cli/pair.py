@@ -9,17 +9,19 @@ import typer
 
 from specdec_cli.cli import options
 from specdec_cli.cli.jobs import print_json, read_settings
+from specdec_cli.models.reference import is_name_and_tag, parse_reference
 
 
 @options.with_flags(options.MODELS[-1], *options.SAMPLING, *options.MACHINE)
 def pair(
     flags: dict[str, Any],
     target: Annotated[
-        str | None, typer.Argument(metavar="TARGET", help="As for -m. By default, the profile's.")
+        str | None,
+        typer.Argument(metavar="TARGET", help="The model to speed up, as for -m. By default, the profile's."),
     ] = None,
     names: Annotated[
         list[str] | None,
-        typer.Argument(metavar="CANDIDATE", help="Models or folders. By default, the GGUFs that other tools keep."),
+        typer.Argument(metavar="CANDIDATE", help="Models or folders to try. By default, all in `specdec models list`."),
     ] = None,
     prompts: Annotated[Path | None, typer.Option(metavar="FILE", help="Your own prompts, as for bench.")] = None,
     save: Annotated[str | None, typer.Option(metavar="NAME|FILE", help="Save the winner as a profile.")] = None,
@@ -27,7 +29,11 @@ def pair(
     as_json: options.Json = False,
     quiet: options.Quiet = False,
 ) -> None:
-    """Choose a draft model for a target."""
+    """Find the small model that speeds up a large one most.
+
+    The small one, the draft, guesses what the large one, the target, will write. The winner is remembered, and -m
+    TARGET then uses it. A trial takes a minute or two.
+    """
     from specdec_cli.config.profiles import new_profile_path, save_profile
     from specdec_cli.engine import read_target_header, save_verdict
     from specdec_cli.llama.gguf.heads import why_no_head
@@ -63,6 +69,13 @@ def pair(
         else:
             document.show(pair_blocks(candidates, target, winner))
     if destination:
-        save_profile(destination, target, winner, force)
+        paths = {model.named: model.path for model in found} | {target: header.path}
+        save_profile(destination, _for_profile(target, paths), winner and _for_profile(winner, paths), force)
         use = shlex.join(["--profile", str(save)])
         reporter.notice(f"Saved {destination}{'' if winner else ', with no draft'}. Use it with {use}")
+
+
+def _for_profile(name: str, paths: dict[str, Path]) -> str:
+    """In a profile, a name such as LM Studio's would be taken for a path beside that file."""
+    is_path = isinstance(parse_reference(name), Path) and not is_name_and_tag(name)
+    return str(paths.get(name, name)) if is_path else name

@@ -23,7 +23,7 @@ def pair_blocks(candidates: Sequence[Candidate], target: str, winner: str | None
     for name, one in named:
         yield Line(f"{name}: {one.verdict}: {one.reason}.")
     if not candidates:
-        yield Line("No other GGUFs were found. Name a small model, or a folder, after the target.")
+        yield Line("No other models were found. Name a small one, or a folder, after the target.")
     yield Line("")
     yield Line("Use:" if winner else "No draft was shown to beat lookup alone. Use:")
     yield Command(shlex.join(["specdec", "generate", "-m", target, *(["-md", winner] if winner else [])]))
