@@ -79,8 +79,9 @@ def test_every_listed_name_loads_without_the_hub(run, home):
         assert resolve_model(name, Reporter(), 1) == home / path
     assert "specdec models rm org/source:safetensors" in run("models", "list").out
     assert run("models", "pull", "org/repo:Q8_0").out == f"{home / NAMES['org/repo:Q8_0']}\n"
-    Path("mine.yaml").write_text("model: qwen3:latest")
-    assert load_profile("mine.yaml").values["model"] == "qwen3:latest"
+    for name, path in NAMES.items():
+        Path("mine.yaml").write_text(f"model: {name}")
+        assert resolve_model(load_profile("mine.yaml").values["model"], Reporter(), 1) == home / path
 
 
 def test_a_missing_path_is_sent_nowhere():

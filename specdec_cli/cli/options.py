@@ -51,7 +51,7 @@ PROMPT = (
     Flag("stop", "TEXT", r"Stop before this text, in which \n is a line end. May be repeated."),
 )
 SAMPLING = (
-    Flag("temp", "X", "Temperature. 0, unless the profile or the GGUF sets it."),
+    Flag("temp", "X", "Temperature. Default 0, or the profile's or the GGUF's, which edit ignores."),
     Flag("top_k", "N", "Keep the N likeliest tokens. Default 40; 0 is off."),
     Flag("top_p", "X", "Keep the likeliest that add up to X. Default 0.95; 1 is off."),
     Flag("min_p", "X", "Keep those at least X times as likely as the best. Default 0.05; 0 is off."),

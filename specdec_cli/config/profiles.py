@@ -14,6 +14,8 @@ import yaml
 from specdec_cli.config.options import MODEL_KEYS, PARSERS, Settings, flag_name, nearest_key, parse_values
 from specdec_cli.errors import UsageError
 from specdec_cli.models.reference import is_name_and_tag, parse_reference
+from specdec_cli.models.resolve import find_stored
+from specdec_cli.reporting import Reporter
 from specdec_cli.system.storage import atomic_path
 
 DEFAULT_PROFILE = "smollm2"
@@ -154,7 +156,7 @@ def _read_profile(path: Path) -> Profile:
         if isinstance(model := parse_reference(values[key], base=path.resolve().parent), Path) and (
             model.exists() or not is_name_and_tag(values[key])
         ):
-            values[key] = str(model)
+            values[key] = str(model if model.exists() else find_stored(values[key], Reporter()) or model)
     if template := values.get("chat_template_file"):
         values["chat_template_file"] = str(path.resolve().parent / os.path.expanduser(template))  # noqa: PTH111
     return Profile(path.stem, path, (description or "").strip(), bool(measured), values)

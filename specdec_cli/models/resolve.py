@@ -17,12 +17,12 @@ def resolve_model(reference: str, reporter: Reporter, threads: int) -> Path:
     """Download and convert if need be. For a split model, the path is that of the first shard."""
     parsed = parse_reference(reference)
     if isinstance(parsed, Path):
-        return (not os.path.lexists(parsed) and _find_stored(reference, reporter)) or _existing_file(parsed, reference)
+        return (not os.path.lexists(parsed) and find_stored(reference, reporter)) or _existing_file(parsed, reference)
 
     # Imported late: a local file needs neither, and a cached model must not pay for the Hub client or the converter.
     from specdec_cli.models.cached import find_cached
 
-    if path := find_cached(parsed) or _find_stored(reference, reporter):
+    if path := find_cached(parsed) or find_stored(reference, reporter):
         return path
 
     from specdec_cli.models.fetch import fetch_model
@@ -30,7 +30,7 @@ def resolve_model(reference: str, reporter: Reporter, threads: int) -> Path:
     return fetch_model(parsed, reporter, threads)
 
 
-def _find_stored(reference: str, reporter: Reporter) -> Path | None:
+def find_stored(reference: str, reporter: Reporter) -> Path | None:
     """By a name that `specdec models list` shows, by Ollama's without its tag, or as owner/repo/file.gguf."""
     from specdec_cli.models.cached import find_cached
     from specdec_cli.models.stores import other_tools_models
