@@ -10,7 +10,7 @@ import pytest
 
 from specdec_cli.decoding.model import COMMITTED
 from specdec_cli.engine import Engine
-from specdec_cli.errors import UsageError
+from specdec_cli.errors import SpecdecError, UsageError
 from specdec_cli.llama import ggml, library
 from specdec_cli.llama.cpu import graph
 from specdec_cli.llama.gguf.header import Header
@@ -207,6 +207,23 @@ def test_the_draft_leaves_before_a_layer_of_the_target_unless_it_is_forced(plan)
     assert found.target.layers == found.drafts[0].layers == (3,) and not notice
 
 
+def test_several_gpus_share_the_target_by_their_room_and_leave_the_draft_its_own(tiny, gpu, monkeypatch):
+    header = Header(tiny())
+    model = budget._Model(header, dry_run.Footprint([1e9, 1e9, 1e9, 0], [1e9, 1e9, 1e9, 0]))
+    for room in ([2.1e9, 1.1e9], [1.5e9, 0.75e9]):  # In the second, it does not fit.
+        assert model.force(Offload(), 3, np.array(room), 1).layers == (2, 1)
+
+    def footprint_of(header, placement, is_target, with_head):
+        sizes = [1e9, 1e9, 1e9, 0] if is_target else [3e8, 3e8, 3e8, 0]
+        return dry_run.Footprint(sizes, sizes)
+
+    monkeypatch.setattr(budget, "footprint_of", footprint_of)
+    monkeypatch.setattr(devices, "gpus", lambda peers=(): [gpu, gpu])
+    monkeypatch.setattr(devices.Gpu, "free_bytes", 2.05e9 + budget.MARGIN_BYTES)
+    found = budget.plan_offload(header, False, [header], budget.Wishes(), pytest.fail)
+    assert (found.target.layers, found.drafts[0].layers) == ((1, 2), (3, 0))
+
+
 def test_experts_leave_before_whole_layers(plan):
     def room_for(spilled):
         offload = Offload((3,), budget.experts_on_cpu(range(spilled)))
@@ -274,6 +291,21 @@ def test_a_peer_that_is_down_or_silent_and_a_build_without_rpc(run, tiny, peers,
         assert "one client at a time" in error(f"127.0.0.1:{silent.getsockname()[1]}")
     monkeypatch.setattr(ggml, "backend_by_name", lambda name: None)
     assert "-DGGML_RPC=on" in error(peers[0])
+
+
+def test_a_peer_that_has_gone_since_it_was_last_used_is_not_taken_for_a_full_one(tiny):
+    with running_peer() as peer:
+        settings = settings_for(tiny(), rpc=(peer.address,))
+        engine_for(settings).close()
+    with pytest.raises(SpecdecError, match="Cannot use the peer"):
+        engine_for(settings)
+
+
+def test_one_peer_under_two_names_and_a_pattern_that_only_python_reads(run, tiny, peers):
+    twice = f"{peers[0]},{peers[0].replace('127.0.0.1', 'localhost')}"
+    assert "one peer twice" in run("generate", "-m", tiny(), "--rpc", twice, "Hello").err
+    outcome = run("generate", "-m", tiny(), "--rpc", peers[0], "-ot", "(?i)FFN=CPU", "Hello")
+    assert outcome.status == 2 and "pattern of -ot" in outcome.err
 
 
 def test_a_peer_that_dies_in_mid_answer(tiny):

@@ -60,6 +60,14 @@ def test_where_a_change_of_width_is_dear_the_width_seldom_changes(drafts, monkey
     assert kept > 1.02 * np.mean(speedups(recordings, "auto", "cuda"))
 
 
+def test_a_paused_draft_comes_back_though_no_single_round_repays_the_change_of_width():
+    good = prose(400)
+    recording = replace(good, forecasts=[*spoil(good).forecasts[:60], *good.forecasts[60:]])
+    target, draft = machines("flat")
+    target.costs.change = (0.03, 0.03)
+    assert simulate(recording, Settings(), target, draft).paused_tokens < 200
+
+
 @pytest.mark.parametrize("curve", CURVES)
 def test_auto_is_as_fast_as_any_other_strategy(curve):
     recordings = [prose(seed=seed) for seed in range(2)]

@@ -25,8 +25,8 @@ CURVES = {
         _LLAMA_CPP_DRAFT,
     ),
     "q8-slow-memory": ({1: 90, 2: 121, 3: 136, 4: 156, 6: 252, 8: 214, 16: 381}, _LLAMA_CPP_DRAFT),
-    "cuda": ({1: 13, 2: 14, 3: 15.5, 4: 17, 5: 19, 6: 21, 8: 25, 12: 20, 16: 20.5, 32: 23}, _GPU_DRAFT),
     # Made up.
+    "cuda": ({1: 13, 2: 14, 3: 15.5, 4: 17, 5: 19, 6: 21, 8: 25, 12: 20, 16: 20.5, 32: 23}, _GPU_DRAFT),
     "flat": ({rows: 20 + 0.1 * rows for rows in WIDTHS}, _GPU_DRAFT),
     "cliff": ({rows: 20 + 0.1 * rows + 45 * (rows > 8) for rows in WIDTHS}, _GPU_DRAFT),
     "steep": ({rows: 5 + 35 * rows for rows in WIDTHS}, _LLAMA_CPP_DRAFT),

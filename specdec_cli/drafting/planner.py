@@ -46,12 +46,21 @@ class Planner:
         self._account_for_last_round(len(text))
         self._sources.follow(text, learn=True)
         rate = self._recent_tokens / self._recent_seconds if self._recent_seconds else 0.0
-        prices, root = Prices(self._target, room, len(text), rate, self._keeper.surcharges()), Node()
+        prices, root = self._prices(room, rate), Node()
         self._sources.grow(root, self._min_probability(prices), room.depth)
         self._round_seconds = 0.0
         if (draft := self._sources.draft) and room.depth:
             self._consult(draft, root, prices, room)
         return self._best_part(root, prices, room)
+
+    def _prices(self, room: Room, rate: float) -> Prices:
+        """A paused draft makes no guesses to show that a wider pass would pay, so it may invest in the change."""
+        surcharges, draft = self._keeper.surcharges(), self._sources.draft
+        if surcharges and draft and room.depth and self._paused and (self._rounds_paused + 1) % RECONSIDER_EVERY == 0:
+            free = Prices(self._target, room, self._length, rate, {})
+            if self._draft_pays(draft, free, room, investment=free.rate * max(surcharges.values())):
+                return free
+        return Prices(self._target, room, self._length, rate, surcharges)
 
     def _account_for_last_round(self, length: int) -> None:
         if self._length:
@@ -100,7 +109,7 @@ class Planner:
             if not self._sources.chances.draft_is_proven and self._round_seconds > TRIAL * prices.plain_seconds:
                 break
 
-    def _draft_pays(self, draft: Drafter, prices: Prices, room: Room) -> bool:
+    def _draft_pays(self, draft: Drafter, prices: Prices, room: Room, investment: float = 0.0) -> bool:
         """Reading the text that it has missed is an investment, which the rest of the answer must pay back."""
         gain, tokens = self._steps_gain(draft, prices, room, [], self._futures())
         saving_per_token = (gain - prices.of_draft_rows(draft.costs, 1)) / tokens
@@ -108,6 +117,7 @@ class Planner:
             return False
         stats, rest = self._target.stats, max(0, draft.unread_after_prompt - FOLDED_ROWS)
         price = prices.of_prompt(draft.costs, draft.unread_of_prompt) + prices.of_draft_rows(draft.costs, rest)
+        price += investment
         if stats.generated_tokens < SHORT_ANSWER:
             risk = price - saving_per_token * (SHORT_ANSWER - stats.generated_tokens)
             if risk > prices.rate * max(RISKED_SECONDS, RISKED_SHARE * stats.prefill_seconds):

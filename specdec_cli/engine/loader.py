@@ -81,6 +81,7 @@ class Loader:
         slots = {slot: None for variant in variants for slot in self._slots(variant) if slot}
         drafts = [self._headers[slot[1]] for slot in slots if slot != BUILT_IN_HEAD]
         if settings.rpc:
+            rpc.refuse_duplicates(settings.rpc)
             rpc.exit_if_lost(settings.rpc, reporter.last_words)
         self._budget = budget_for(self._header, BUILT_IN_HEAD in slots, drafts, settings, reporter.notice)
         draft_offloads = iter(self._budget.drafts)

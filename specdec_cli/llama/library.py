@@ -23,7 +23,7 @@ __all__ = ["REINSTALL", "is_out_of_memory", "listeners", "listening", "llama_cpp
 
 _ERROR_LEVEL = 4  # From ggml.h; the binding's own table is out of date.
 _errors: deque[str] = deque(maxlen=8)
-listeners: list[Callable[[str], None]] = []  # Each is given the whole log.
+listeners: list[Callable[[str], object]] = []  # Each is given the whole log.
 
 
 def _record(level: int, text: bytes, _user_data: ctypes.c_void_p) -> None:

@@ -1,16 +1,18 @@
 """A loaded GGUF: its weights and its vocabulary."""
 
 import os
+import re
 import sys
 import time
 from dataclasses import dataclass
 
-from specdec_cli.errors import SpecdecError
+from specdec_cli.errors import SpecdecError, UsageError
 from specdec_cli.llama.cpu import huge_pages
 from specdec_cli.llama.cpu.kernel_choice import Kernels
 from specdec_cli.llama.gguf import long_rope
 from specdec_cli.llama.gguf.header import Header
 from specdec_cli.llama.library import is_out_of_memory, llama_cpp, take_errors
+from specdec_cli.llama.placement import rpc
 from specdec_cli.llama.placement.offload import ON_CPU, Offload
 from specdec_cli.llama.vocabulary import Vocabulary
 
@@ -59,6 +61,10 @@ class Weights:
                 raise SpecdecError(
                     f"No memory for {header.path} ({reason}). Lower -ngl or -ngld, or use a smaller quant."
                 )
+            if "Failed to connect" in reason:
+                raise rpc.unusable(" or ".join(placement.offload.peers), reason)
+            if placement.offload.overrides and re.search("regex|regular expression", reason):
+                raise UsageError(f"llama.cpp cannot read a pattern of -ot ({reason}). Write it as JavaScript would.")
             raise SpecdecError(
                 f"llama.cpp cannot load {header.path}: {reason}. "
                 "The file may be newer than this llama.cpp, or made for another program: try another GGUF of the model."

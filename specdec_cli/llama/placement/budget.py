@@ -51,11 +51,16 @@ class _Model:
         self._footprint = footprint
         tensors = header.all_tensors
         blocks = ((re.match(r"blk\.(\d+)\.", name), name) for name in tensors)
-        self._weights = [(int(block[1]), name, tensors[name].size) for block, name in blocks if block]
-        self._weights = [weight for weight in self._weights if weight[0] < self.layers]
+        self._weights: list[tuple[int | None, str, int]] = [
+            (int(block[1]), name, tensors[name].size) for block, name in blocks if block and int(block[1]) < self.layers
+        ]
         # The embeddings stay on the CPU. Where they are the output layer too, the GPU gets a copy.
-        if output := tensors.get("output.weight") or tensors.get("token_embd.weight"):
-            self._weights.append((self.layers - 1, "output.weight", output.size))
+        for name in tensors.keys() & {"output.weight", "token_embd.weight"}:
+            is_output = name == "output.weight" or "output.weight" not in tensors
+            self._weights.append((self.layers - 1 if is_output else None, name, tensors[name].size))
+
+    def count(self, asked: int | None) -> int:
+        return self.layers if asked is None or asked == ALL_LAYERS else min(asked, self.layers)
 
     def fit(self, wanted: Offload, layers: int, room: Bytes, tokens: int) -> Offload | None:
         """Spreads the last `layers` in proportion to each GPU's room, as nearly as whole layers allow."""
@@ -63,9 +68,9 @@ class _Model:
         if (pinned > room.clip(0)).any():
             return None
         room = (room - pinned - workspace).clip(0)
-        share = float(sizes.sum() / max(1, room.sum()))
+        share = float(max(1, sizes.sum()) / max(1, room.sum()))
         while share <= 1:
-            share, counts = min(1, share * 1.02 + 1e-9), list[int]()
+            share, counts = min(1, share * 1.02), list[int]()
             for limit in room * share:
                 counts.append(int(sizes[sum(counts) :].cumsum().searchsorted(limit, "right")) if limit else 0)
             if sum(counts) == layers:
@@ -76,7 +81,6 @@ class _Model:
 
     def force(self, wanted: Offload, layers: int, room: Bytes, tokens: int) -> Offload:
         """Whether it fits or not. GPUs with no room at all are passed over."""
-        layers = self.layers if layers == ALL_LAYERS else min(layers, self.layers)
         boundless = np.where(np.isfinite(room), room.clip(1) * 2.0**50, 0)
         offload = self.fit(wanted, layers, room, tokens) or self.fit(wanted, layers, boundless, tokens)
         return offload if offload and layers else ON_CPU
@@ -97,12 +101,10 @@ class _Model:
         pinned, spilled, first = np.zeros(gpus), np.zeros(self.layers), self.layers - layers
         for layer, name, size in self._weights:
             device = next((device for pattern, device in overrides if re.search(pattern, name)), None)
-            if device == CPU or (device is None and layer < first):
-                spilled[layer] += size
-            elif device is None:
-                sizes[layer] += size
-            else:
+            if device is not None and device != CPU:
                 pinned[device] += size
+            elif layer is not None:
+                (spilled if device == CPU or layer < first else sizes)[layer] += size
         # For a prompt, a GPU borrows the CPU's weights, a layer at a time.
         return sizes[first:], pinned, bool(spilled.any()), workspace + spilled.max()
 
@@ -136,12 +138,12 @@ def plan_offload(
         left: Bytes = free - sum(model.load(offload, len(gpus), tokens) for model, offload in placed)
         return left
 
-    def place_draft(header: Header) -> Offload:
+    def place_draft(header: Header, notice: Callable[[str], None]) -> Offload:
         """On this machine, since its passes are many and short, and on one GPU."""
         if not is_local.any() or draft_layers == 0:
             return ON_CPU
         model, local = measure(header, False, heads.is_head_only(header)), np.where(is_local, room(tokens), -np.inf)
-        layers = ALL_LAYERS if draft_layers is None else draft_layers
+        layers = model.count(draft_layers)
         offload = model.force(base, layers, np.where(np.arange(len(gpus)) == local.argmax(), local, -np.inf), tokens)
         if wishes.draft_layers is None and (model.load(offload, len(gpus), tokens) > local.clip(0)).any():
             notice(f"{header.path.name} runs on the CPU: the GPU has no room for it. -ngld overrides that.")
@@ -149,16 +151,23 @@ def plan_offload(
         placed.append((model, offload))
         return offload
 
-    for_drafts = list(map(place_draft, drafts)) if wishes.draft_layers is not None else None
     model = measure(target, True, has_head)
     expert_layers = target.layers - 1 if target.count("expert_count") else 0
     wanted = base._replace(overrides=overrides + experts_on_cpu(range(min(wishes.cpu_expert_layers, expert_layers))))
+    # A draft needs its room on one GPU, so it chooses first, unless that would crowd out some of the target.
+    for_drafts = [place_draft(draft, lambda message: None) for draft in drafts]
+    layers = model.count(wishes.target_layers)
+    is_crowded = wishes.draft_layers is None and not (
+        all(offload.uses_gpu for offload in for_drafts) and model.fit(wanted, layers, room(tokens), tokens)
+    )
+    if is_crowded:
+        placed.clear()
     if wishes.target_layers is None:
         for_target = _most_that_fits(model, wanted, expert_layers, room(tokens), tokens, notice)
     else:
-        for_target = model.force(wanted, wishes.target_layers, room(tokens), tokens)
+        for_target = model.force(wanted, layers, room(tokens), tokens)
     placed.append((model, for_target))
-    for_drafts = list(map(place_draft, drafts)) if for_drafts is None else for_drafts
+    for_drafts = [place_draft(draft, notice) for draft in drafts] if is_crowded else for_drafts
     left, per_token = room(tokens), room(tokens) - room(tokens + 1)
     more_tokens = min(left[per_token > 0] / per_token[per_token > 0], default=sys.maxsize)
     return Budget(for_target, for_drafts, tokens + max(0, int(more_tokens)))

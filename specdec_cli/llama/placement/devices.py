@@ -5,6 +5,7 @@ import platform
 import re
 from collections.abc import Sequence
 from contextlib import suppress
+from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
@@ -12,6 +13,19 @@ from specdec_cli.llama import ggml
 from specdec_cli.llama.placement import rpc
 
 _GPU, _INTEGRATED_GPU = 1, 2
+
+
+class _Properties(ctypes.Structure):
+    """ggml_backend_dev_props."""
+
+    _fields_ = (
+        ("names", ctypes.c_char_p * 2),
+        ("memory_free", ctypes.c_size_t),
+        ("memory_total", ctypes.c_size_t),
+        ("type", ctypes.c_int),
+        ("device_id", ctypes.c_char_p),
+        ("capabilities", ctypes.c_char * 64),  # With room to spare.
+    )
 
 
 class Gpu(NamedTuple):
@@ -24,20 +38,30 @@ class Gpu(NamedTuple):
 
     @property
     def free_bytes(self) -> int:
-        free, total = ctypes.c_size_t(), ctypes.c_size_t()
-        ggml.device_memory(self.handle, ctypes.byref(free), ctypes.byref(total))
-        return free.value
+        properties = _properties(self.handle)
+        if not (self.is_local or properties.memory_total):  # llama.cpp remembers a peer that has gone.
+            raise rpc.unusable(self.description, "it no longer answers")
+        return int(properties.memory_free)
 
 
 def gpus(peers: Sequence[str] = ()) -> list[Gpu]:
     """In llama.cpp's order: the peers' devices, and then the discrete GPUs or else the integrated ones."""
     remote = [(peer, device) for peer in peers for device in rpc.devices_of(peer)]
     found = [Gpu(f"RPC{index}", peer, device, is_local=False) for index, (peer, device) in enumerate(remote)]
+    return found + _local_gpus()
+
+
+@cache
+def _local_gpus() -> list[Gpu]:
+    """A build with two back ends may see one card through both."""
     devices = [ggml.device_at(index) for index in range(ggml.device_count())]
-    for kind in (_GPU, _INTEGRATED_GPU):
-        if local := [_describe(device) for device in devices if ggml.device_type(device) == kind]:
-            return found + local
-    return found
+    discrete: dict[object, int] = {}
+    for device in devices:
+        if ggml.device_type(device) == _GPU:
+            discrete.setdefault(_properties(device).device_id or device, device)
+    integrated = [device for device in devices if ggml.device_type(device) == _INTEGRATED_GPU]
+    integrated = [device for device in integrated if ggml.device_backend(device) == ggml.device_backend(integrated[0])]
+    return list(map(_describe, discrete.values() or integrated))
 
 
 def cpu_name() -> str:
@@ -45,6 +69,12 @@ def cpu_name() -> str:
         if model := re.search(r"^model name\s*: (.+)$", Path("/proc/cpuinfo").read_text(), re.MULTILINE):
             return model[1]
     return platform.processor() or platform.machine()
+
+
+def _properties(device: int) -> _Properties:
+    properties = _Properties()
+    ggml.device_properties(device, ctypes.byref(properties))
+    return properties
 
 
 def _describe(device: int) -> Gpu:

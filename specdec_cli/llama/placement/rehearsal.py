@@ -16,6 +16,8 @@ from specdec_cli.kernels.catalogue import WrongKernelError
 from specdec_cli.llama.context import Context, ContextShape
 from specdec_cli.llama.gguf import heads
 from specdec_cli.llama.gguf.header import Header
+from specdec_cli.llama.library import listeners
+from specdec_cli.llama.placement import rpc
 from specdec_cli.llama.placement.offload import Offload
 from specdec_cli.llama.placement.probe import agree_up_to_rounding, sample_tokens
 from specdec_cli.llama.weights import Placement, Weights
@@ -42,12 +44,17 @@ def _in_child(path: Path, placement: Placement, mtp_head: bool) -> str | None:
         return None
     if -child.returncode in _SENT_FROM_OUTSIDE:  # That says nothing of the kernels, so it must not be remembered.
         raise SpecdecError(f"A trial run of {path} was killed, perhaps for lack of memory. Free some, and try again.")
+    if rpc.LOST_PEER in child.stderr:  # Nor do these.
+        raise rpc.unusable(" or ".join(placement.offload.peers), "it went away")
+    if placement.offload.uses_gpu and "out of memory" in child.stderr.lower():
+        raise SpecdecError(f"A trial run of {path} found the GPU out of memory. Free some, or lower -ngl.")
     last_line = (child.stderr.strip().splitlines() or [f"status {child.returncode}"])[-1]
     return re.sub(r"^\S+:(\d+:)? ", "", last_line.strip())
 
 
 def _main(path: str, fields: dict[str, Any], mtp_head: bool) -> None:
     placement = replace(Placement(**fields), offload=Offload(*fields["offload"]))
+    listeners.append(lambda line: sys.stderr.write(line) if "out of memory" in line.lower() else None)
     try:
         header = Header(Path(path))
         if placement.kernels == "llama.cpp":

@@ -2,16 +2,17 @@
 
 import ctypes
 import os
+import socket
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
-from specdec_cli.errors import SpecdecError
+from specdec_cli.errors import SpecdecError, UsageError
 from specdec_cli.llama import ggml
 from specdec_cli.llama.library import REINSTALL, take_errors
 from specdec_cli.system.worker import Worker
 
 PATIENCE_SECONDS = 10
-_LOST_PEER = b"Remote RPC server crashed"
+LOST_PEER = "Remote RPC server crashed"
 _NO_GRAPH_REUSE = "LLAMA_GRAPH_REUSE_DISABLE"
 _AbortCallback = ctypes.CFUNCTYPE(None, ctypes.c_char_p)
 _callbacks: list[object] = []  # They must outlive every native call.
@@ -31,13 +32,28 @@ def devices_of(peer: str) -> list[int]:
     except TimeoutError:
         raise SpecdecError(
             f"The peer {peer} did not answer in {PATIENCE_SECONDS} s. "
-            "ggml-rpc-server serves one client at a time: check the address, and stop any other client."
+            "ggml-rpc-server serves one client at a time: check the address, or stop the other client and restart it."
         ) from None
     if not server:
-        raise SpecdecError(
-            f"Cannot use the peer {peer} ({take_errors()}). Start ggml-rpc-server there, from the same llama.cpp."
-        )
+        raise unusable(peer, take_errors())
     return [ggml.backend_device_at(server, index) for index in range(ggml.backend_device_count(server))]
+
+
+def unusable(peer: str, reason: str) -> SpecdecError:
+    return SpecdecError(f"Cannot use the peer {peer} ({reason}). Start ggml-rpc-server there, from the same llama.cpp.")
+
+
+def refuse_duplicates(peers: Sequence[str]) -> None:
+    """The second connection to a peer would wait for the first for ever."""
+    names: dict[tuple[str, int], str] = {}
+    for peer in peers:
+        host, _, port = peer.partition(":")
+        try:
+            other = names.setdefault((socket.gethostbyname(host), int(port)), peer)
+        except (OSError, UnicodeError) as error:
+            raise unusable(peer, str(error)) from None
+        if other != peer:
+            raise UsageError(f"--rpc names one peer twice, as {other} and {peer}. Drop one of them.")
 
 
 @contextmanager
@@ -57,7 +73,7 @@ def exit_if_lost(peers: Sequence[str], last_words: Callable[[str], None]) -> Non
     """llama.cpp aborts the process when a peer goes away, on a thread of its own. This exits with a message."""
 
     def explain(message: bytes) -> None:
-        if _LOST_PEER not in message:
+        if LOST_PEER.encode() not in message:
             last_words(message.decode(errors="replace"))
             return
         which = f"the peer {peers[0]}" if len(peers) == 1 else f"one of the peers {', '.join(peers)}"

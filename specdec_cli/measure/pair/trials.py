@@ -130,7 +130,7 @@ def _listen_through_text(
                 recordings.append(replace(recording, forecasts=forecasts))
                 advance(1)
         costs = {width: TEXT_STEPS * seconds for width, seconds in drafter.costs.base.items()}
-        return recordings, Machine(CostTable(costs, drafter.costs.growth), max_leaves=1)
+        return recordings, Machine(CostTable(costs, drafter.costs.growth, change=drafter.costs.change), max_leaves=1)
 
 
 def judge(
@@ -158,7 +158,7 @@ def _score(
     candidate: Candidate, recordings: Sequence[Recording], target: Machine, draft: Machine, lookup: float
 ) -> None:
     candidate.agreement = fmean(agreed for recording in recordings for agreed in recording.agreements)
-    candidate.step_seconds = draft.costs.base[1]
+    candidate.step_seconds = draft.costs.seconds(0)[0]
     candidate.predicted_speedup = predict(recordings, target, draft)
     share = candidate.step_seconds / target.costs.seconds(0)[0]
     candidate.verdict = "faster" if candidate.predicted_speedup > lookup * (1 + MIN_GAIN) else "no gain"
