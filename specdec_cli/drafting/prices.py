@@ -19,7 +19,7 @@ class Prices:
         self, target: TimedModel, room: Room, context: int, recent_rate: float, surcharges: Mapping[int, float]
     ) -> None:
         cheapest = target.costs.cheapest(context, surcharges)
-        self.plain_seconds = (target.costs.cheapest(context) if surcharges else cheapest)[1][0]
+        self.plain_seconds = min(target.costs.seconds(context)) if surcharges else cheapest[1][0]
         self.rate = max(recent_rate, 1 / self.plain_seconds)
         self._context = context
         self._draft_seconds: list[float] = []

@@ -36,8 +36,8 @@ class AttentionCache:
     New rows fill the first free cells. A rejected cell that lies before a kept one is therefore parked, not freed.
 
     A GPU rounds differently anyway, so nothing is parked there. Its passes are short enough for the building of a graph
-    to matter, and llama.cpp builds one whenever the number of sequences changes. So one leaf of a
-    target's tree, which is a single pass, takes as many as keep that number the same.
+    to matter, and llama.cpp builds one whenever the number of sequences changes. So a target's last leaf is given
+    extra sequences, to keep that number the same.
     """
 
     def __init__(self, context: Context, length: int, on_gpu: bool, is_target: bool) -> None:

@@ -3,7 +3,7 @@
 import re
 import sys
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import replace
+from functools import cache
 from typing import NamedTuple
 
 import numpy as np
@@ -80,7 +80,7 @@ class _Model:
         return None
 
     def force(self, wanted: Offload, layers: int, room: Bytes, tokens: int) -> Offload:
-        """Whether it fits or not. GPUs with no room at all are passed over."""
+        """Whether it fits or not. A GPU whose room is -inf gets nothing."""
         boundless = np.where(np.isfinite(room), room.clip(1) * 2.0**50, 0)
         offload = self.fit(wanted, layers, room, tokens) or self.fit(wanted, layers, boundless, tokens)
         return offload if offload and layers else ON_CPU
@@ -129,9 +129,10 @@ def plan_offload(
     is_local, base = np.array([gpu.is_local for gpu in gpus]), Offload(peers=wishes.peers)
     placed: list[tuple[_Model, Offload]] = []
 
+    @cache  # A draft may be placed twice.
     def measure(header: Header, is_target: bool, with_head: bool) -> _Model:
         whole = base._replace(layers=(*[0] * (len(gpus) - 1), header.layers))
-        placement = replace(Placement(1, whole), cache_type_k=wishes.cache_types[0], cache_type_v=wishes.cache_types[1])
+        placement = Placement(1, whole, *wishes.cache_types)
         return _Model(header, footprint_of(header, placement, is_target, with_head))
 
     def room(tokens: int) -> Bytes:
